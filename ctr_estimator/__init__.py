@@ -1,0 +1,1 @@
+"""Classic click-through models, from a raw log to a SavedModel."""

@@ -1,0 +1,1 @@
+"""What a column is, and how its values become ids."""

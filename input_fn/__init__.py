@@ -1,0 +1,1 @@
+"""Files to Arrow blocks, blocks to TFRecords, and TFRecords to `tf.data`."""

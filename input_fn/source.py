@@ -1,0 +1,38 @@
+"""What a reader is given, and what it yields."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Source:
+    """A log on disk, and how to read it."""
+
+    paths: tuple[str, ...]  # files, folders or globs
+    format: str | None = None  # by default, from each file's name
+    names: tuple[str, ...] | None = None  # for delimited text with no header
+    label: str = "label"  # also the name of the label in formats that have no names
+    separators: Mapping[str, str] = field(default_factory=dict)  # text columns that hold lists
+    keep: tuple[str, ...] = ()  # columns also wanted exactly as written
+    skip_bad_rows: bool = False
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive rows of one file.
+
+    Delimited text gives dictionary-encoded, trimmed strings; typed formats keep their types.
+    A multi-valued column is a list column. Real values on its features are a second list column,
+    `<column>_values`, of the same lengths. Both null and "" mean missing.
+    """
+
+    columns: dict[str, pa.Array]
+    rows: int
+    path: str
+    place: Callable[[int], str]  # a row's index in the block -> "train.csv line 1042"
+    sparse: bool = False  # whether a column that is absent from the block is merely missing
+    kept: dict[str, pa.Array] = field(default_factory=dict)  # `Source.keep`, untrimmed
+    weights: pa.Array | None = None  # row weights that the format itself carries
+    skipped: int = 0  # malformed rows dropped since the previous block

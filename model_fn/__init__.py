@@ -1,0 +1,1 @@
+"""One `model_fn` a model, on one shared head."""
