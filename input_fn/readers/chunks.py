@@ -1,0 +1,78 @@
+"""Text files as runs of whole lines, which can be parsed apart from one another."""
+
+import codecs
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from feature_builder.errors import InputError
+from input_fn.readers import limits
+from input_fn.readers.files import open_bytes
+from input_fn.source import Block
+
+_WORKERS = 2
+_LF, _CR = b"\n\r"
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Whole lines of a file, each ending in LF, CRLF or CR."""
+
+    data: bytes
+    line: int  # the number of the first, counted from 1
+
+
+def read_chunks(path: Path) -> Iterator[Chunk]:
+    """Yield a file's lines, a block's worth at a time, without a byte-order mark."""
+    line = 1
+    with open_bytes(path) as stream:
+        rest = stream.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
+        while True:
+            fresh = stream.read(limits.BLOCK_BYTES)
+            if not fresh and not rest:
+                return
+            data = rest + (fresh or b"\n")
+            ends = line_ends(data)
+            if fresh and data.endswith(b"\r"):  # it may be half of a CRLF
+                ends = ends[:-1]
+            _check_lengths(np.diff(ends, prepend=0, append=len(data)), path, line)
+            start = 0
+            parts = -(-len(ends) // limits.BLOCK_ROWS)
+            for part in np.array_split(ends, parts) if parts else ():
+                yield Chunk(data[start : part[-1]], line)
+                start, line = part[-1], line + len(part)
+            rest = data[start:]
+
+
+def line_ends(data: bytes) -> np.ndarray:
+    """Return the offset just past each line break."""
+    codes = np.frombuffer(data, np.uint8)
+    is_end = codes == _LF
+    if _CR in data:
+        is_end |= (codes == _CR) & ~np.append(is_end[1:], False)
+    return np.flatnonzero(is_end) + 1
+
+
+def parse_ahead(parse: Callable[[Chunk], Block], chunks: Iterable[Chunk]) -> Iterator[Block]:
+    """Parse chunks on other threads, in order, and never more than a few ahead of the consumer."""
+    with ThreadPoolExecutor(_WORKERS) as pool:
+        pending: deque[Future[Block]] = deque()
+        for chunk in chunks:
+            pending.append(pool.submit(parse, chunk))
+            if len(pending) > _WORKERS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _check_lengths(lengths: np.ndarray, path: Path, first_line: int) -> None:
+    too_long = np.flatnonzero(lengths > limits.MAX_LINE_BYTES)
+    if too_long.size:
+        raise InputError(
+            f"{path} line {first_line + too_long[0]} is longer than the limit of "
+            f"{limits.MAX_LINE_BYTES:,} bytes. Check --format, and that each row has its own line."
+        )

@@ -1,0 +1,97 @@
+"""CSV and TSV, as programs, people and spreadsheets write them."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from statistics import median_high, mode
+
+from feature_builder.errors import InputError
+from input_fn.readers.bad_rows import NOT_UTF8, excerpt
+from input_fn.readers.chunks import Chunk, line_ends, parse_ahead, read_chunks
+from input_fn.readers.delimited import DelimitedFile
+from input_fn.readers.dialect import Row
+from input_fn.readers.names import column_names, match_names
+from input_fn.readers.sniff import sniff
+from input_fn.source import Block, Source
+
+_HEAD_ROWS = 100
+_NUMBER = re.compile(r"\s*[-+]?[\d.,]+\s*")
+
+
+def read(path: Path, source: Source) -> Iterator[Block]:
+    """Yield the rows below the title and the header, every cell as text."""
+    chunks = read_chunks(path)
+    if not (head := next((chunk for chunk in chunks if not chunk.data.isspace()), None)):
+        return
+    dialect, head = sniff(head)
+    rows = list(islice((row for row in dialect.rows(head) if not row.is_blank), _HEAD_ROWS))
+    if not rows:
+        return
+    if source.names is None:
+        names, above = _header(rows, path)
+    else:
+        names = column_names(source.names, "--names")
+        above = _rows_above_data(rows, names)
+    # Above the data nothing can be skipped, and a UTF-16 file gives itself away in its first row.
+    for row in rows[: above or 1]:
+        if "\0" in row.text or (above and not row.is_utf8):
+            raise InputError(f"{path} line {row.line}: {NOT_UTF8}, or check --format.")
+
+    start = rows[above - 1].end if above else 0
+    body = Chunk(head.data[start:], head.line + len(line_ends(head.data[:start])))
+    file = DelimitedFile(path, source, dialect, names, _width(rows[above:], names))
+    yield from parse_ahead(file.parse, dialect.whole_rows(chain([body], chunks)))
+
+
+def _header(rows: list[Row], path: Path) -> tuple[list[str], int]:
+    """Return the column names, and how many of the rows the title and the header take."""
+    index = _header_index(rows)
+    header, place = rows[index], f"{path} line {rows[index].line}"
+    if not header.is_utf8:
+        raise InputError(f"{place}: {NOT_UTF8}, or check --format.")
+    if header.cells is None:
+        raise InputError(f"{place}: the header {excerpt(header.text)} has a broken quote. Mend it.")
+    # A nameless last column is real if it holds values.
+    count = max(_reach(row) for row in rows[index:] if len(row.cells or ()) == len(header.cells))
+    return column_names(header.cells[:count], place), index + 1
+
+
+def _header_index(rows: list[Row]) -> int:
+    """Find the first row that spans the table. What is above it, and narrower, is a title.
+
+    The sniffer's own count is no guide: it skips every row above one that is too long.
+    """
+    span = median_high(_reach(row) for row in rows[len(rows) // 2 :])
+    index = next(i for i, row in enumerate(rows) if _reach(row) >= span or row.cells is None)
+    if any(_NUMBER.fullmatch(cell) for cell in rows[index].cells or ()):
+        # That row is data, so the header is above it and lacks a name.
+        return next((i for i in reversed(range(index)) if _reach(rows[i]) > 1), index)
+    return index
+
+
+def _rows_above_data(rows: list[Row], names: list[str]) -> int:
+    """Count the title rows of a file with given names, and a header that repeats those names."""
+    for index, row in enumerate(rows):
+        cells = (row.cells or [])[: _reach(row)]
+        matches = match_names(names, cells)
+        if [matches.get(name) for name in names] == cells:
+            return index + 1
+        # With no header to mark the start, anything but a lone phrase may be a damaged row.
+        is_title = len(row.cells or ()) == 1 < len(names) and not _NUMBER.fullmatch(row.text)
+        if not is_title:
+            return index
+    return 0
+
+
+def _width(rows: list[Row], names: list[str]) -> int:
+    """Return the number of cells in a row: one a name, and any empty ones that most rows end in."""
+    fitting = [len(row.cells) for row in rows if row.cells and _reach(row) <= len(names)]
+    if 2 * len(fitting) <= len(rows):
+        return len(names)
+    return max(len(names), mode(fitting))
+
+
+def _reach(row: Row) -> int:
+    """Return the position of a row's last filled cell."""
+    return max((i for i, cell in enumerate(row.cells or (), start=1) if cell.strip()), default=0)

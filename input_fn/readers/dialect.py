@@ -1,0 +1,131 @@
+"""The grammar of delimited text: where rows and cells end.
+
+Arrow does the bulk of the parsing, but it forgives broken quotes, and knows no line numbers.
+This grammar tells which text is safe to give it, and goes row by row through the rest.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from input_fn.readers import limits
+from input_fn.readers.chunks import Chunk
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row as written, which takes several lines if a quoted cell does."""
+
+    line: int
+    end: int  # the offset in its chunk just past its line break
+    text: str  # bytes that are not UTF-8 appear as surrogates
+    cells: list[str] | None  # unquoted but not trimmed; None if a quote is broken
+
+    @property
+    def is_blank(self) -> bool:
+        return self.cells is not None and not any(map(str.strip, self.cells))
+
+    @property
+    def is_utf8(self) -> bool:
+        return self.text.isascii() or not re.search("[\udc80-\udcff]", self.text)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a file separates and quotes its cells."""
+
+    separator: str
+    quoted: bool = True
+    backslash: bool = False  # whether a quote inside quotes is \" and not ""
+
+    def is_regular(self, data: bytes) -> bool:
+        """Tell quickly whether every quoted cell is closed, and spelled as in RFC 4180."""
+        if not self.quoted or b'"' not in data:
+            return True
+        inside = r'[^"\\]*' if self.backslash else '(?:[^"]|"")*'
+        ends = self._ends
+        cell = f'"{inside}"| *(?:[^ "{ends}][^{ends}]*)?'
+        text = pa.scalar(data, pa.binary())
+        return pc.match_substring_regex(text, rf"\A(?:(?:{cell})[{ends}])*\z").as_py()
+
+    def rows(self, chunk: Chunk) -> Iterator[Row]:
+        """Yield every row, blank ones too. A row with a broken quote ends with its line."""
+        line = chunk.line
+        for match in self._row.finditer(chunk.data):
+            text = match[1].decode(errors="surrogateescape")
+            yield Row(line, match.end(), text, self._cells(text))
+            line += len(match[0].splitlines())
+
+    def whole_rows(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        """Move the cuts between chunks out of quoted cells."""
+        rest = Chunk(b"", 0)
+        for chunk in chunks:
+            if rest.data:
+                chunk = Chunk(rest.data + chunk.data, rest.line)
+            end = self._end_of_closed_rows(chunk.data)
+            whole = chunk.data[:end]
+            lines = len(whole.splitlines()) if end < len(chunk.data) else 0
+            rest = Chunk(chunk.data[end:], chunk.line + lines)
+            if whole:
+                yield Chunk(whole, chunk.line)
+        if rest.data:
+            yield rest
+
+    def respell(self, row: Row) -> str:
+        """Write a well-formed row so that Arrow finds the same cells."""
+        if not self.quoted or '"' not in row.text or row.cells is None:
+            return row.text
+        return self.separator.join('"' + cell.replace('"', '""') + '"' for cell in row.cells)
+
+    def _cells(self, text: str) -> list[str] | None:
+        if not self.quoted or '"' not in text:
+            return text.split(self.separator)
+        cells, start = [], 0
+        while start <= len(text):
+            if not (match := self._cell.match(text, start)):
+                return None
+            cells.append(match[2] if match[1] is None else self._unescape(match[1]))
+            start = match.end() + 1
+        return cells
+
+    def _unescape(self, text: str) -> str:
+        return re.sub(r'\\(["\\])', r"\1", text) if self.backslash else text.replace('""', '"')
+
+    def _end_of_closed_rows(self, data: bytes) -> int:
+        """Find the start of the row whose quoted cell runs past the data, if there is one."""
+        if self.is_regular(data):
+            return len(data)
+        still_open = rf' *"{self._inside}\Z'
+        cell = f'(?: *"{self._inside}" *(?=[{self._ends}])|(?!{still_open})[^{self._ends}]*+)'
+        rows = rf"(?:{cell}(?:{re.escape(self.separator)}{cell})*+(?:\r\n|\r|\n))*+"
+        match = re.match(rows.encode(), data)
+        end = match.end() if match else 0
+        # A cell that long is a stray quote, which must not make us buffer the rest of the file.
+        return end if len(data) - end <= limits.MAX_LINE_BYTES else len(data)
+
+    @property
+    def _ends(self) -> str:
+        """What may follow a cell, as the inside of a character class."""
+        return rf"\x{ord(self.separator):02x}\r\n"
+
+    @property
+    def _inside(self) -> str:
+        """The pattern of the text between a cell's quotes."""
+        return r'(?:[^"\\]++|\\[\s\S])*+' if self.backslash else '(?:[^"]++|"")*+'
+
+    @cached_property
+    def _cell(self) -> re.Pattern[str]:
+        ends = self._ends
+        return re.compile(f'(?: *"({self._inside})" *|(?! *")([^{ends}]*+))(?![^{ends}])')
+
+    @cached_property
+    def _row(self) -> re.Pattern[bytes]:
+        row = r'[^"\r\n]*+' if self.quoted else r"[^\r\n]*+"
+        if self.quoted:
+            cell = f'(?> *"{self._inside}" *(?=[{self._ends}])|[^{self._ends}]*+)'
+            row += f"|{cell}(?:{re.escape(self.separator)}{cell})*+"
+        return re.compile(rf"({row})(?:\r\n|\r|\n)".encode())
