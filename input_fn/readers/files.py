@@ -38,19 +38,23 @@ def format_of(path: str | os.PathLike[str]) -> str:
     )
 
 
+def is_gzip(path: Path) -> bool:
+    """Tell by a file's first bytes, since shards often have no suffix."""
+    with path.open("rb") as file:
+        return file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[pa.NativeFile]:
     """Open a plain or gzipped file. Failing to read it, now or later, is an `InputError`."""
     try:
-        with path.open("rb") as file:
-            compression = "gzip" if file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC else None
-        with pa.input_stream(path, compression=compression) as stream:
+        with pa.input_stream(path, compression="gzip" if is_gzip(path) else None) as stream:
             yield stream
     except OSError as error:
         raise unreadable(path, error) from error
 
 
-def unreadable(path: Path, error: Exception) -> InputError:
+def unreadable(path: Path, error: Exception | str) -> InputError:
     """Explain a failure of the disk, of decompression or of a binary format's library."""
     if isinstance(error, PermissionError):
         return InputError(f"{path} cannot be read: permission denied. Make it readable.")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from feature_builder.errors import InputError, suggestion
-from input_fn.readers import criteo, csv, parquet
+from input_fn.readers import criteo, csv, libffm, libsvm, parquet, vw
 from input_fn.readers.files import format_of, list_files
 from input_fn.readers.lists import split_cells
 from input_fn.readers.names import match_names
@@ -17,10 +17,21 @@ from input_fn.source import Block, Source
 # `columns` has it; `read` then picks what the source asks for.
 Reader = Callable[[Path, Source], Iterator[Block]]
 
+
+def _read_tfrecord(path: Path, source: Source) -> Iterator[Block]:
+    from input_fn.readers import tfrecord  # TensorFlow takes seconds to import
+
+    return tfrecord.read(path, source)
+
+
 FORMATS: dict[str, Reader] = {
     "csv": csv.read,
     "criteo": criteo.read,
     "parquet": parquet.read,
+    "tfrecord": _read_tfrecord,
+    "libffm": libffm.read,
+    "libsvm": libsvm.read,
+    "vw": vw.read,
 }
 
 

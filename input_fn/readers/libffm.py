@@ -1,0 +1,35 @@
+"""libffm and xLearn text: `label field:feature:value ...`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from input_fn.readers.sparse import Parsed, read_lines
+from input_fn.readers.tokens import Tokens, compact, groups, numbers, split_label
+from input_fn.source import Block, Source
+
+_ENTRY = r"^(?P<field>\d{1,9}):(?P<feature>[^:]+):(?P<value>[^:]+)$"
+
+
+def read(path: Path, source: Source) -> Iterator[Block]:
+    """Yield the file's rows, with field n as the columns `field_<n>` and `field_<n>_values`."""
+    return read_lines(path, source, _parse)
+
+
+def _parse(lines: pa.Array) -> Parsed:
+    labels, entries = split_label(Tokens.split(lines), len(lines))
+    parts = groups(entries.texts, _ENTRY)
+    values = numbers(parts["value"])[entries.codes]
+    entries.require(
+        np.isfinite(values),
+        "is not field:feature:value with a whole field number and a finite value. Mend it",
+    )
+    field_numbers = pc.utf8_lpad(parts["field"], 1, "0").cast(pa.int32()).to_numpy()
+    distinct, field_of_text = np.unique(field_numbers, return_inverse=True)
+    used, field_of = compact(field_of_text[entries.codes])
+    fields = [f"field_{number}" for number in distinct[used]]
+    return Parsed(labels, fields, replace(entries, texts=parts["feature"]), field_of, values)
