@@ -1,0 +1,157 @@
+"""C++ ops that score and train LR, FM and FFM. docs/kernels.md says how they work.
+
+B rows, S slots per row, N ids, F fields, K factors.
+"""
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+import tensorflow as tf
+
+_LIBRARY = Path(__file__).with_name("libctr_ops.so")
+
+
+def unavailable() -> str | None:
+    """Return None if the ops load, else one clause that says why they do not."""
+    loaded = _load()
+    return loaded if isinstance(loaded, str) else None
+
+
+def instruction_sets() -> list[str]:
+    """Return those of "avx512", "avx2" and "portable" that this CPU can run, best first."""
+    _ops()
+    name_at = ctypes.CDLL(str(_LIBRARY)).ctr_instruction_set
+    name_at.argtypes = [ctypes.c_size_t]
+    name_at.restype = ctypes.c_char_p
+    return [name.decode() for name in itertools.takewhile(bool, map(name_at, itertools.count()))]
+
+
+def instruction_set() -> str:
+    """Return the instruction set that the ops use unless they are given another."""
+    return instruction_sets()[0]
+
+
+def terms(
+    kind: str,
+    ids: tf.Tensor,
+    values: tf.Tensor,
+    *,
+    w: tf.Variable,
+    v: tf.Variable | None,
+    slot_fields: Sequence[int],
+    threads: int,
+    instruction_set: str | None = None,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Return each row's linear and interaction terms, both [B].
+
+    Args:
+        kind: "lr", "fm" or "ffm".
+        ids: [B, S] int32 in [0, N), in padding too.
+        values: [B, S] float32. A slot that holds 0 is padding.
+        w: [N] linear weights.
+        v: None for LR, [N, K] for FM, [N, F * K] for FFM, where v[i, f*K:(f+1)*K] is id i's
+            vector towards field f.
+        slot_fields: the field of each slot, non-decreasing. F is the last one plus 1.
+        threads: the most to use; small work takes fewer.
+        instruction_set: one of `instruction_sets()`, by default the best.
+    """
+    linear, interaction = _ops().ctr_terms(
+        ids=ids,
+        values=values,
+        tables=_handles(w, v),
+        kind=kind,
+        slot_fields=[int(field) for field in slot_fields],
+        threads=threads,
+        instruction_set=instruction_set or "",
+    )
+    return linear, interaction
+
+
+def adagrad_steps(
+    kind: str,
+    ids: tf.Tensor,
+    values: tf.Tensor,
+    labels: tf.Tensor,
+    weights: tf.Tensor,
+    *,
+    bias: tf.Variable,
+    w: tf.Variable,
+    v: tf.Variable | None,
+    accumulators: tuple[tf.Variable, tf.Variable, tf.Variable | None],
+    penalties: tf.Variable,
+    slot_fields: Sequence[int],
+    batch_size: int,
+    linear_rate: float | tf.Tensor,
+    factor_rate: float | tf.Tensor,
+    threads: int,
+    instruction_set: str | None = None,
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Take one AdaGrad step on each `batch_size` rows, in order; the last step may be short.
+
+    A step's loss is sum_r weight_r * logloss(logit_r, label_r). Each id in it is updated once:
+
+        g = dloss/dparameter + m * penalty * parameter
+        accumulator += g^2
+        parameter -= rate * g / sqrt(accumulator)
+
+    m sums the row's weight over the id's slots, padding aside. The bias has no penalty.
+    The same inputs, thread count and instruction set give the same bits.
+
+    Args:
+        labels: [B] float32 in [0, 1].
+        weights: [B] float32.
+        bias: a scalar.
+        accumulators: for bias, w and v, in their shapes, and above 0.
+        penalties: [N, 2], each id's L2 on w and on v.
+        linear_rate: for bias and w.
+        factor_rate: for v. The other arguments are those of `terms`.
+
+    Returns:
+        The linear term, interaction term and logit of each row before its step, all [B].
+    """
+    bias_accumulator, w_accumulator, v_accumulator = accumulators
+    linear, interaction, logits = _ops().ctr_adagrad_steps(
+        ids=ids,
+        values=values,
+        labels=labels,
+        weights=weights,
+        linear_rate=linear_rate,
+        factor_rate=factor_rate,
+        tables=_handles(w, v),
+        table_accumulators=_handles(w_accumulator, v_accumulator),
+        bias=bias.handle,
+        bias_accumulator=bias_accumulator.handle,
+        penalties=penalties.handle,
+        kind=kind,
+        slot_fields=[int(field) for field in slot_fields],
+        threads=threads,
+        instruction_set=instruction_set or "",
+        batch_size=batch_size,
+    )
+    return linear, interaction, logits
+
+
+def _handles(*variables: tf.Variable | None) -> list[tf.Tensor]:
+    return [variable.handle for variable in variables if variable is not None]
+
+
+def _ops() -> ModuleType:
+    loaded = _load()
+    if isinstance(loaded, str):
+        raise RuntimeError(f"cannot use the fused kernels: {loaded}")
+    return loaded
+
+
+@functools.cache
+def _load() -> ModuleType | str:
+    """Return the module of ops, or the reason that there is none."""
+    if not _LIBRARY.exists():
+        return "the C++ ops were not built (the install found no working compiler)"
+    try:
+        return tf.load_op_library(str(_LIBRARY))
+    except tf.errors.OpError as error:
+        return f"the C++ ops did not load ({error.message})"

@@ -1,0 +1,91 @@
+// The update: each id belongs to one share, which totals its gradients and takes the step.
+#pragma once
+
+#include "spans.h"
+
+// Neighbouring ids share an owner, so that two threads never write to one cache line of w.
+inline int owner(int32_t id, int shares) {
+  const uint32_t hash = static_cast<uint32_t>(id) / kLineFloats * 0x9e3779b9u;
+  return static_cast<uint64_t>(hash) * shares >> 32;
+}
+
+// Lists the entries before `end` that a share owns, and returns their number.
+inline int64_t select_owned(const Gradients& gradients, int64_t end, int share, int shares,
+                            int32_t* entries) {
+  int64_t count = 0;
+  for (int64_t entry = Gradients::kFirst; entry < end; ++entry) {
+    entries[count] = entry;
+    count += owner(gradients.id(entry), shares) == share;
+  }
+  return count;
+}
+
+// How many entries ahead to prefetch, so that about the same number of lines is on its way.
+inline int64_t lookahead(int64_t width) { return 2 + 256 / (width + kLineFloats); }
+
+inline void merge(const Gradients& from, Gradients& into, int share, int shares, int64_t width) {
+  int32_t* entries = into.selection();
+  const int64_t count = select_owned(from, from.published_end(), share, shares, entries);
+  const int64_t ahead = lookahead(width);
+  Gradients::Writer writer = into.open();
+  for (int64_t i = 0; i < count; ++i) {
+    if (i + ahead < count) prefetch(from.row(entries[i + ahead]), width);
+    const int32_t entry = entries[i];
+    add_scaled(writer.add(from.id(entry), from.sums(entry)), 1, from.row(entry), writer.stride);
+  }
+  into.close(writer);
+}
+
+inline void step(float& parameter, float& accumulator, float gradient, float rate) {
+  accumulator += gradient * gradient;
+  parameter -= rate * gradient / std::sqrt(accumulator);
+}
+
+// The gradient is `partial + decay * parameters`.
+inline void step(float* parameters, float* accumulators, const float* partial, float decay,
+                 float rate, int64_t count) {
+  for_each_vector(count, [&](int64_t at, Mask mask) {
+    const Vec parameter = load(parameters + at, mask);
+    const Vec gradient = load(partial + at, mask) + decay * parameter;
+    const Vec accumulator = load(accumulators + at, mask) + gradient * gradient;
+    store(accumulators + at, accumulator, mask);
+    store(parameters + at, parameter - rate * gradient * inverse_sqrt(accumulator), mask);
+  });
+}
+
+inline void update_ids(const Model model, const Adagrad adagrad, Gradients& gradients, int share,
+                       int shares) {
+  int32_t* entries = gradients.selection();
+  const int64_t count = select_owned(gradients, gradients.end(), share, shares, entries);
+  const int64_t width = model.width;
+  const int64_t ahead = lookahead(width);
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t id = gradients.id(entries[i]);
+    const Sums sums = gradients.sums(entries[i]);
+    const float* penalties = adagrad.penalties + 2 * id;
+    const float w_gradient = sums[kWGradient] + sums[kMass] * penalties[0] * model.w[id];
+    step(model.w[id], adagrad.w_accumulator[id], w_gradient, adagrad.linear_rate);
+    if (width == 0) continue;
+
+    if (i + ahead < count) {
+      const int64_t next = gradients.id(entries[i + ahead]);
+      prefetch(model.v + next * width, width);
+      prefetch(adagrad.v_accumulator + next * width, width);
+      prefetch(gradients.row(entries[i + ahead]), width);
+    }
+    step(model.v + id * width, adagrad.v_accumulator + id * width, gradients.row(entries[i]),
+         sums[kMass] * penalties[1] - sums[kSelfPairs], adagrad.factor_rate, width);
+  }
+}
+
+inline void update_share(const Model& model, const Adagrad& adagrad,
+                         std::vector<Gradients>& gradients, int share) {
+  const int shares = gradients.size();
+  double bias_gradient = 0;
+  for (int other = 0; other < shares; ++other) {
+    bias_gradient += gradients[other].bias_gradient();
+    if (other != share) merge(gradients[other], gradients[share], share, shares, model.width);
+  }
+  update_ids(model, adagrad, gradients[share], share, shares);
+  if (share == 0) step(*model.bias, *adagrad.bias_accumulator, bias_gradient, adagrad.linear_rate);
+}

@@ -1,0 +1,53 @@
+// Scoring and training over many rows: picks the instruction set and shares out the work.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "gradients.h"
+#include "phases.h"
+#include "problem.h"
+#include "worker.h"
+
+namespace ctr {
+
+struct InstructionSet {
+  std::string name;
+  MakeWorker make_worker;
+};
+
+// Those that this CPU can run, best first.
+const std::vector<InstructionSet>& instruction_sets();
+
+struct Machine {
+  MakeWorker make_worker;
+  int threads;  // at most; small work takes fewer
+  Spawn spawn;
+};
+
+// Returns the position of the first id outside [0, limit), or -1. Nothing below checks ids.
+int64_t find_bad_id(const int32_t* ids, int64_t count, int64_t limit);
+
+// Fills scores.linear and scores.interaction.
+void score(const Machine& machine, const Model& model, const Rows& rows, const Scores& scores);
+
+// Keeps its scratch memory from call to call, so it serves one caller at a time.
+class Trainer {
+ public:
+  // Takes an AdaGrad step on each `batch_size` rows, scoring them first.
+  // If it throws std::bad_alloc, the model is unchanged.
+  void train(const Machine& machine, const Model& model, const Adagrad& adagrad, const Rows& rows,
+             int64_t batch_size, const Scores& scores);
+
+ private:
+  void reserve(const Model& model, int64_t batch_size, int shares);
+
+  std::vector<Gradients> gradients_;  // one for each share
+  int64_t ids_ = 0;
+  int64_t width_ = 0;
+  int64_t capacity_ = 0;
+  const float* table_on_huge_pages_ = nullptr;
+};
+
+}  // namespace ctr

@@ -1,0 +1,287 @@
+// The TensorFlow ops: they check their inputs and hand plain pointers to the engine.
+#include <algorithm>
+#include <new>
+#include <string>
+#include <vector>
+
+#include "engine.h"
+#include "tensorflow/core/framework/op.h"
+#include "tensorflow/core/framework/op_kernel.h"
+#include "tensorflow/core/framework/shape_inference.h"
+#include "tensorflow/core/platform/denormal.h"
+#include "tensorflow/core/platform/threadpool.h"
+#include "variables.h"
+
+namespace ctr {
+namespace {
+
+using tf::errors::InvalidArgument;
+
+tf::Status one_value_a_row(tf::shape_inference::InferenceContext* context) {
+  const auto ids = context->input(0);
+  const auto rows = context->Rank(ids) == 2 ? context->Dim(ids, 0) : context->UnknownDim();
+  for (int i = 0; i < context->num_outputs(); ++i) context->set_output(i, context->Vector(rows));
+  return tf::OkStatus();
+}
+
+// `tables` is w alone for LR, and w and v otherwise.
+REGISTER_OP("CtrTerms")
+    .Input("ids: int32")
+    .Input("values: float")
+    .Input("tables: table_count * resource")
+    .Output("linear: float")
+    .Output("interaction: float")
+    .Attr("table_count: int >= 1")
+    .Attr("kind: {'lr', 'fm', 'ffm'}")
+    .Attr("slot_fields: list(int) >= 1")
+    .Attr("threads: int >= 1")
+    .Attr("instruction_set: string")
+    .SetShapeFn(one_value_a_row);
+
+REGISTER_OP("CtrAdagradSteps")
+    .Input("ids: int32")
+    .Input("values: float")
+    .Input("labels: float")
+    .Input("weights: float")
+    .Input("linear_rate: float")
+    .Input("factor_rate: float")
+    .Input("tables: table_count * resource")
+    .Input("table_accumulators: table_count * resource")
+    .Input("bias: resource")
+    .Input("bias_accumulator: resource")
+    .Input("penalties: resource")
+    .Output("linear: float")
+    .Output("interaction: float")
+    .Output("logits: float")
+    .Attr("table_count: int >= 1")
+    .Attr("kind: {'lr', 'fm', 'ffm'}")
+    .Attr("slot_fields: list(int) >= 1")
+    .Attr("threads: int >= 1")
+    .Attr("instruction_set: string")
+    .Attr("batch_size: int >= 1")
+    .SetShapeFn(one_value_a_row);
+
+tf::Status expect_shape(const char* name, const tf::TensorShape& actual,
+                        const tf::TensorShape& expected) {
+  if (actual == expected) return tf::OkStatus();
+  return InvalidArgument(name, " has shape ", actual.DebugString(), ", expected ",
+                         expected.DebugString());
+}
+
+template <typename T>
+T* data(const tf::Tensor& tensor) {
+  return static_cast<T*>(tensor.data());
+}
+
+// What the two ops share: their attributes, the rows, the tables and the outputs.
+class ModelOp : public tf::OpKernel {
+ public:
+  explicit ModelOp(tf::OpKernelConstruction* context) : OpKernel(context) {
+    OP_REQUIRES_OK(context, read_attributes(context));
+  }
+
+  void Compute(tf::OpKernelContext* context) final {
+    // TensorFlow's pool threads do the same, and a share must not depend on who runs it.
+    const tf::port::ScopedFlushDenormal flush;
+    try {
+      OP_REQUIRES_OK(context, run(context));
+    } catch (const std::bad_alloc&) {
+      context->SetStatus(tf::errors::ResourceExhausted("no memory for the op's scratch space"));
+    }
+  }
+
+ protected:
+  enum Input { kIds, kValues };
+  enum Table { kW, kV };
+
+  virtual tf::Status run(tf::OpKernelContext* context) = 0;
+
+  tf::Status read_model(const LockedVariables& variables, Model& model) const {
+    const tf::TensorShape& w = variables.shape(kW);
+    if (w.dims() != 1) return InvalidArgument("w has shape ", w.DebugString(), ", expected [N]");
+    model.kind = kind_;
+    model.slots = slot_fields_.size();
+    model.slot_fields = slot_fields_.data();
+    model.ids = w.dim_size(0);
+    model.w = variables.read(kW);
+    if (kind_ == Kind::kLr) return tf::OkStatus();
+
+    const tf::TensorShape& v = variables.shape(kV);
+    const int blocks = kind_ == Kind::kFfm ? model.fields() : 1;
+    if (v.dims() != 2 || v.dim_size(0) != model.ids || v.dim_size(1) == 0 ||
+        v.dim_size(1) % blocks != 0) {
+      return InvalidArgument("v has shape ", v.DebugString(), ", expected [", model.ids, ",",
+                             blocks, "*K]");
+    }
+    model.width = v.dim_size(1);
+    model.v = variables.read(kV);
+    return tf::OkStatus();
+  }
+
+  static tf::Status read_rows(tf::OpKernelContext* context, const Model& model, Rows& rows) {
+    const tf::Tensor& ids = context->input(kIds);
+    const tf::Tensor& values = context->input(kValues);
+    if (ids.dims() != 2 || ids.dim_size(1) != model.slots) {
+      return InvalidArgument("ids has shape ", ids.shape().DebugString(), ", expected [B,",
+                             model.slots, "]");
+    }
+    TF_RETURN_IF_ERROR(expect_shape("values", values.shape(), ids.shape()));
+    rows.count = ids.dim_size(0);
+    rows.ids = data<int32_t>(ids);
+    rows.values = data<float>(values);
+    const int64_t bad = find_bad_id(rows.ids, ids.NumElements(), model.ids);
+    if (bad < 0) return tf::OkStatus();
+    return InvalidArgument("ids[", bad / model.slots, ",", bad % model.slots, "] = ", rows.ids[bad],
+                           " is not in [0, ", model.ids, ")");
+  }
+
+  static tf::Status allocate_scores(tf::OpKernelContext* context, const Rows& rows,
+                                    Scores& scores) {
+    float** const outputs[] = {&scores.linear, &scores.interaction, &scores.logits};
+    for (int i = 0; i < context->num_outputs(); ++i) {
+      tf::Tensor* output;
+      TF_RETURN_IF_ERROR(context->allocate_output(i, {rows.count}, &output));
+      *outputs[i] = data<float>(*output);
+    }
+    return tf::OkStatus();
+  }
+
+  Machine machine(tf::OpKernelContext* context) const {
+    auto* pool = context->device()->tensorflow_cpu_worker_threads()->workers;
+    return {make_worker_, threads_, [pool](auto work) { pool->Schedule(std::move(work)); }};
+  }
+
+  int table_count() const { return kind_ == Kind::kLr ? 1 : 2; }
+
+ private:
+  tf::Status read_attributes(tf::OpKernelConstruction* context) {
+    std::string kind, wanted_set;
+    int tables;
+    TF_RETURN_IF_ERROR(context->GetAttr("kind", &kind));
+    TF_RETURN_IF_ERROR(context->GetAttr("table_count", &tables));
+    TF_RETURN_IF_ERROR(context->GetAttr("slot_fields", &slot_fields_));
+    TF_RETURN_IF_ERROR(context->GetAttr("threads", &threads_));
+    TF_RETURN_IF_ERROR(context->GetAttr("instruction_set", &wanted_set));
+
+    kind_ = kind == "lr" ? Kind::kLr : kind == "fm" ? Kind::kFm : Kind::kFfm;
+    if (tables != table_count()) {
+      return InvalidArgument(kind, kind_ == Kind::kLr ? " takes w but no v" : " takes w and v");
+    }
+    if (slot_fields_.front() < 0 || slot_fields_.back() == INT32_MAX ||
+        !std::is_sorted(slot_fields_.begin(), slot_fields_.end())) {
+      return InvalidArgument("slot_fields must be field numbers in non-decreasing order");
+    }
+    for (const InstructionSet& set : instruction_sets()) {
+      if (wanted_set.empty() || wanted_set == set.name) {
+        make_worker_ = set.make_worker;
+        return tf::OkStatus();
+      }
+    }
+    return InvalidArgument("this CPU has no instruction set \"", wanted_set, "\"; its best is ",
+                           instruction_sets().front().name);
+  }
+
+  Kind kind_;
+  std::vector<int32_t> slot_fields_;
+  int threads_;
+  MakeWorker make_worker_;
+};
+
+class TermsOp final : public ModelOp {
+ public:
+  using ModelOp::ModelOp;
+
+ private:
+  static constexpr int kFirstVariable = kValues + 1;
+
+  tf::Status run(tf::OpKernelContext* context) override {
+    LockedVariables variables;
+    Model model{};
+    Rows rows{};
+    Scores scores{};
+    TF_RETURN_IF_ERROR(variables.lock(context, kFirstVariable, LockedVariables::kRead));
+    TF_RETURN_IF_ERROR(read_model(variables, model));
+    TF_RETURN_IF_ERROR(read_rows(context, model, rows));
+    TF_RETURN_IF_ERROR(allocate_scores(context, rows, scores));
+    score(machine(context), model, rows, scores);
+    return tf::OkStatus();
+  }
+};
+
+class AdagradStepsOp final : public ModelOp {
+ public:
+  explicit AdagradStepsOp(tf::OpKernelConstruction* context) : ModelOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("batch_size", &batch_size_));
+  }
+
+ private:
+  enum Input { kLabels = kValues + 1, kWeights, kLinearRate, kFactorRate, kFirstVariable };
+
+  // Positions among the variables, after the tables.
+  int accumulator(Table table) const { return table_count() + table; }
+  int bias() const { return 2 * table_count(); }
+  int bias_accumulator() const { return bias() + 1; }
+  int penalties() const { return bias() + 2; }
+
+  tf::Status run(tf::OpKernelContext* context) override {
+    const tf::mutex_lock lock(trainer_mutex_);
+    LockedVariables variables;
+    Model model{};
+    Rows rows{};
+    Scores scores{};
+    TF_RETURN_IF_ERROR(variables.lock(context, kFirstVariable, LockedVariables::kWrite));
+    TF_RETURN_IF_ERROR(read_model(variables, model));
+    TF_RETURN_IF_ERROR(read_rows(context, model, rows));
+    TF_RETURN_IF_ERROR(check_shapes(context, variables, model, rows));
+    TF_RETURN_IF_ERROR(allocate_scores(context, rows, scores));
+
+    rows.labels = data<float>(context->input(kLabels));
+    rows.weights = data<float>(context->input(kWeights));
+    Adagrad adagrad{};
+    adagrad.linear_rate = *data<float>(context->input(kLinearRate));
+    adagrad.factor_rate = *data<float>(context->input(kFactorRate));
+    adagrad.penalties = variables.read(penalties());
+    model.bias = variables.write(bias());
+    adagrad.bias_accumulator = variables.write(bias_accumulator());
+    model.w = variables.write(kW);
+    adagrad.w_accumulator = variables.write(accumulator(kW));
+    if (model.kind != Kind::kLr) {
+      model.v = variables.write(kV);
+      adagrad.v_accumulator = variables.write(accumulator(kV));
+    }
+    trainer_.train(machine(context), model, adagrad, rows, batch_size_, scores);
+    return tf::OkStatus();
+  }
+
+  tf::Status check_shapes(tf::OpKernelContext* context, const LockedVariables& variables,
+                          const Model& model, const Rows& rows) const {
+    const auto input = [&](int index) { return context->input(index).shape(); };
+    const auto variable = [&](int index) { return variables.shape(index); };
+    TF_RETURN_IF_ERROR(expect_shape("labels", input(kLabels), {rows.count}));
+    TF_RETURN_IF_ERROR(expect_shape("weights", input(kWeights), {rows.count}));
+    TF_RETURN_IF_ERROR(expect_shape("linear_rate", input(kLinearRate), {}));
+    TF_RETURN_IF_ERROR(expect_shape("factor_rate", input(kFactorRate), {}));
+    TF_RETURN_IF_ERROR(expect_shape("bias", variable(bias()), {}));
+    TF_RETURN_IF_ERROR(expect_shape("bias's accumulator", variable(bias_accumulator()), {}));
+    TF_RETURN_IF_ERROR(expect_shape("penalties", variable(penalties()), {model.ids, 2}));
+    TF_RETURN_IF_ERROR(expect_shape("w's accumulator", variable(accumulator(kW)), variable(kW)));
+    if (model.kind == Kind::kLr) return tf::OkStatus();
+    return expect_shape("v's accumulator", variable(accumulator(kV)), variable(kV));
+  }
+
+  int64_t batch_size_;
+  tf::mutex trainer_mutex_;
+  Trainer trainer_;
+};
+
+REGISTER_KERNEL_BUILDER(Name("CtrTerms").Device(tf::DEVICE_CPU), TermsOp);
+REGISTER_KERNEL_BUILDER(Name("CtrAdagradSteps").Device(tf::DEVICE_CPU), AdagradStepsOp);
+
+}  // namespace
+}  // namespace ctr
+
+// For Python, which asks without building a graph. Null past the last one.
+extern "C" const char* ctr_instruction_set(size_t rank) {
+  const auto& sets = ctr::instruction_sets();
+  return rank < sets.size() ? sets[rank].name.c_str() : nullptr;
+}

@@ -1,0 +1,35 @@
+// The boundary between plain code and the arithmetic, which is compiled once per instruction set.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "gradients.h"
+#include "problem.h"
+
+namespace ctr {
+
+// Does one share of the work on one model. No method allocates or throws.
+class alignas(kLineBytes) Worker {
+ public:
+  virtual ~Worker() = default;
+
+  virtual void score(const Rows& rows, Range range, const Scores& scores) = 0;
+
+  // Scores the rows, and replaces the contents of `gradients` with theirs.
+  virtual void accumulate(const Rows& rows, Range range, const Scores& scores,
+                          Gradients& gradients) = 0;
+
+  // Totals every share's gradients for the ids that this share owns, and updates those ids.
+  virtual void update(const Adagrad& adagrad, std::vector<Gradients>& gradients, int share) = 0;
+};
+
+using MakeWorker = std::unique_ptr<Worker> (*)(const Model&);
+
+std::unique_ptr<Worker> make_portable_worker(const Model& model);
+#ifdef __x86_64__
+std::unique_ptr<Worker> make_avx2_worker(const Model& model);
+std::unique_ptr<Worker> make_avx512_worker(const Model& model);
+#endif
+
+}  // namespace ctr

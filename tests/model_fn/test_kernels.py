@@ -1,0 +1,374 @@
+"""The C++ ops against a float64 loop over pairs, written from the definitions."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from model_fn import kernels
+
+Arrays = dict[str, np.ndarray]
+
+INSTRUCTION_SETS = [] if kernels.unavailable() else kernels.instruction_sets()
+TRAINED = ["bias", "w", "v", "bias_acc", "w_acc", "v_acc"]
+RATES = {"bias": 0.1, "w": 0.1, "v": 0.05}
+
+needs_ops = pytest.mark.skipif(bool(kernels.unavailable()), reason=kernels.unavailable() or "")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    kind: str
+    k: int
+    slot_fields: tuple[int, ...]
+    rows: int = 70
+    batch_size: int = 16
+    ids: int = 40  # few, so they repeat within rows and across fields
+    padding: float = 0.2
+
+    def __str__(self) -> str:
+        return f"{self.kind}-k{self.k}-{len(self.slot_fields)}slots-batch{self.batch_size}"
+
+
+SINGLE = tuple(range(7))
+MULTI = (0, 1, 1, 1, 2, 4, 4, 5, 5, 5, 5)  # field 3 has no slot
+WIDE = (*range(17), *[17] * 23)
+SMALL_CASES = [
+    Case("lr", 0, (0,)),
+    Case("lr", 0, WIDE),
+    Case("fm", 3, (0,)),
+    *[Case("fm", k, MULTI) for k in (1, 5, 16, 37)],
+    Case("ffm", 4, (0,)),
+    Case("ffm", 4, (0, 0, 0)),
+    Case("ffm", 4, tuple(range(8)), padding=0),
+    Case("ffm", 4, (0, *[1] * 300, 2), padding=0.97),
+    Case("ffm", 8, SINGLE, batch_size=1000),
+    *[Case("ffm", k, MULTI) for k in (1, 3, 4, 8, 16, 21)],
+]
+# Small work runs on one thread whatever is asked for; these are large enough to be shared.
+LARGE_CASES = [
+    Case("lr", 0, WIDE, rows=8193, batch_size=4096, ids=3000),
+    Case("fm", 33, WIDE, rows=1100, batch_size=512, ids=3000),
+    Case("ffm", 4, WIDE, rows=513, batch_size=256, ids=3000),
+]
+
+
+def make_arrays(case: Case) -> Arrays:
+    random = np.random.default_rng(0)
+    shape = (case.rows, len(case.slot_fields))
+    width = case.k * (case.slot_fields[-1] + 1 if case.kind == "ffm" else 1)
+    values = random.normal(0, 0.5, shape) * (random.random(shape) >= case.padding)
+    values[3:4] = 0
+    floats = {
+        "values": values,
+        "labels": random.choice([0, 0.25, 1], case.rows),
+        "weights": random.choice([0, 0.5, 1, 2], case.rows),
+        "bias": np.array(-0.3),
+        "w": random.normal(0, 0.2, case.ids),
+        "v": random.normal(0, 0.1, (case.ids, width)),
+        "bias_acc": np.array(0.5),
+        "w_acc": random.uniform(0.1, 1, case.ids),
+        "v_acc": random.uniform(0.1, 1, (case.ids, width)),
+        "penalties": random.uniform(0, 0.05, (case.ids, 2)),
+    }
+    arrays: Arrays = {name: array.astype(np.float32) for name, array in floats.items()}
+    arrays["ids"] = random.integers(0, case.ids, shape, dtype=np.int32)
+    return arrays
+
+
+def pair_terms(
+    case: Case, v: np.ndarray, ids: np.ndarray, x: np.ndarray, fields: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """Return one row's sum over pairs i < j, and its derivative by each slot's row of v."""
+    if case.kind == "lr":
+        return 0.0, np.zeros((len(ids), 0))
+    towards = fields if case.kind == "ffm" else np.zeros_like(fields)
+    blocks = v[ids].reshape(len(ids), v.shape[1] // case.k, case.k)
+    i, j = np.triu_indices(len(ids), 1)
+    left, right = blocks[i, towards[j]], blocks[j, towards[i]]
+    products = (x[i] * x[j])[:, np.newaxis]
+    derivative = np.zeros_like(blocks)
+    np.add.at(derivative, (i, towards[j]), products * right)
+    np.add.at(derivative, (j, towards[i]), products * left)
+    return np.sum(products * left * right), derivative.reshape(len(ids), v.shape[1])
+
+
+def reference(case: Case, arrays: Arrays, batch_size: int) -> Arrays:
+    """Return the outputs and the final variables."""
+    state = {name: arrays[name].astype(np.float64) for name in TRAINED}
+    outputs = np.zeros((3, case.rows))
+    for start in range(0, case.rows, batch_size):
+        gradients = {name: np.zeros_like(state[name]) for name in RATES}
+        for r in range(start, min(start + batch_size, case.rows)):
+            active = np.flatnonzero(arrays["values"][r])
+            ids, x = arrays["ids"][r, active], arrays["values"][r, active].astype(np.float64)
+            fields = np.array(case.slot_fields)[active]
+            linear = state["w"][ids] @ x
+            interaction, derivative = pair_terms(case, state["v"], ids, x, fields)
+            logit = state["bias"] + linear + interaction
+            outputs[:, r] = linear, interaction, logit
+
+            error = 1 / (1 + np.exp(-logit)) - arrays["labels"][r]
+            weight, l2 = arrays["weights"][r], arrays["penalties"][ids]
+            gradients["bias"] += weight * error
+            by_w = error * x + l2[:, 0] * state["w"][ids]
+            by_v = error * derivative + l2[:, 1:] * state["v"][ids]
+            np.add.at(gradients["w"], ids, weight * by_w)
+            np.add.at(gradients["v"], ids, weight * by_v)
+        for name, gradient in gradients.items():
+            state[f"{name}_acc"] += gradient**2
+            state[name] -= RATES[name] * gradient / np.sqrt(state[f"{name}_acc"])
+    return state | dict(zip(["linear", "interaction", "logits"], outputs, strict=True))
+
+
+class Rig:
+    """A session that holds the variables, in which to run either op."""
+
+    def __init__(self, case: Case, arrays: Arrays, *, pool_threads: int = 0) -> None:
+        self.case = case
+        self.arrays = arrays
+        self.variables = {name: tf.Variable(arrays[name]) for name in [*TRAINED, "penalties"]}
+        self.reads = {name: self.variables[name].read_value() for name in TRAINED}
+        config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=pool_threads)
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        self.session = tf.compat.v1.Session(config=config)
+        self.reset()
+
+    def reset(self) -> None:
+        self.session.run([variable.initializer for variable in self.variables.values()])
+
+    def state(self) -> Arrays:
+        return self.session.run(self.reads)
+
+    def terms(self, **options: Any) -> Arrays:
+        inputs = self.arrays["ids"], self.arrays["values"]
+        linear, interaction = kernels.terms(self.case.kind, *inputs, **self._model() | options)
+        return self.session.run({"linear": linear, "interaction": interaction})
+
+    def train_op(self, **options: Any) -> dict[str, tf.Tensor]:
+        variables = self.variables
+        v_accumulator = None if self.case.kind == "lr" else variables["v_acc"]
+        settings = {
+            "bias": variables["bias"],
+            "accumulators": (variables["bias_acc"], variables["w_acc"], v_accumulator),
+            "penalties": variables["penalties"],
+            "batch_size": self.case.batch_size,
+            "linear_rate": RATES["w"],
+            "factor_rate": tf.constant(RATES["v"]),
+        }
+        inputs = [self.arrays[name] for name in ("ids", "values", "labels", "weights")]
+        linear, interaction, logits = kernels.adagrad_steps(
+            self.case.kind, *inputs, **self._model() | settings | options
+        )
+        return {"linear": linear, "interaction": interaction, "logits": logits}
+
+    def train(self, **options: Any) -> Arrays:
+        return self.session.run(self.train_op(**options)) | self.state()
+
+    def _model(self) -> dict[str, Any]:
+        v = None if self.case.kind == "lr" else self.variables["v"]
+        return {
+            "w": self.variables["w"],
+            "v": v,
+            "slot_fields": self.case.slot_fields,
+            "threads": 2,
+        }
+
+
+@pytest.fixture(autouse=True)
+def graph_mode() -> Iterator[None]:
+    with tf.Graph().as_default():
+        yield
+
+
+def assert_close(actual: Arrays, expected: Arrays, context: str = "") -> None:
+    for name, array in actual.items():
+        np.testing.assert_allclose(
+            array, expected[name], rtol=1e-4, atol=1e-4, err_msg=f"{name} {context}"
+        )
+
+
+def assert_identical(actual: Arrays, expected: Arrays) -> None:
+    for name, array in actual.items():
+        np.testing.assert_array_equal(array, expected[name], err_msg=name)
+
+
+@pytest.mark.skipif(not os.environ.get("CI"), reason="only CI is sure to have a compiler")
+def test_ops_are_built() -> None:
+    assert kernels.unavailable() is None
+
+
+@pytest.mark.parametrize(("contents", "reason"), [(None, "not built"), (b"junk", "did not load")])
+def test_unavailable_says_why(
+    contents: bytes | None, reason: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    library = tmp_path / "ops.so"
+    if contents:
+        library.write_bytes(contents)
+    monkeypatch.setattr(kernels, "_LIBRARY", library)
+    monkeypatch.setattr(kernels, "_load", kernels._load.__wrapped__)
+    assert reason in str(kernels.unavailable())
+    with pytest.raises(RuntimeError, match=reason):
+        kernels.instruction_set()
+
+
+@needs_ops
+def test_instruction_sets_run_from_best_to_portable() -> None:
+    assert kernels.instruction_set() == INSTRUCTION_SETS[0]
+    assert INSTRUCTION_SETS == ["avx512", "avx2", "portable"][-len(INSTRUCTION_SETS) :]
+
+
+@needs_ops
+@pytest.mark.parametrize("case", SMALL_CASES + LARGE_CASES, ids=str)
+def test_ops_match_the_loop(case: Case) -> None:
+    arrays = make_arrays(case)
+    trained = reference(case, arrays, case.batch_size)
+    untrained = reference(case, arrays, case.rows)
+    rig = Rig(case, arrays)
+    for instruction_set in INSTRUCTION_SETS:
+        for threads in (1, 2, 3) if case in LARGE_CASES else (1,):
+            options = {"instruction_set": instruction_set, "threads": threads}
+            rig.reset()
+            assert_close(rig.terms(**options), untrained, str(options))
+            assert_close(rig.train(**options), trained, str(options))
+
+
+@needs_ops
+@pytest.mark.parametrize("case", LARGE_CASES, ids=str)
+def test_repeats_give_the_same_bits(case: Case) -> None:
+    rig = Rig(case, make_arrays(case))
+    train_op = rig.train_op()  # one op, so later runs meet the scratch memory of earlier ones
+    first = rig.session.run(train_op) | rig.state()
+    for _ in range(5):
+        rig.reset()
+        assert_identical(rig.session.run(train_op) | rig.state(), first)
+
+
+@needs_ops
+@pytest.mark.parametrize("case", LARGE_CASES, ids=str)
+def test_large_cases_are_really_shared(case: Case) -> None:
+    """Two threads sum in another order than one, which shows in the last bits."""
+    rig = Rig(case, make_arrays(case))
+    alone = rig.train(threads=1)
+    rig.reset()
+    assert not np.array_equal(rig.train(threads=2)["w_acc"], alone["w_acc"])
+
+
+@needs_ops
+def test_more_threads_than_the_pool_has() -> None:
+    case = LARGE_CASES[-1]
+    rig = Rig(case, make_arrays(case), pool_threads=1)
+    alone = rig.train(threads=1)
+    rig.reset()
+    assert_close(rig.train(threads=64), alone)
+
+
+@needs_ops
+def test_an_earlier_read_keeps_its_values() -> None:
+    case = Case("ffm", 4, MULTI)
+    arrays = make_arrays(case)
+    rig = Rig(case, arrays)
+    rig.train()
+    before = rig.variables["v"].read_value()
+    expected = rig.state()["v"].copy()
+    with tf.control_dependencies([before]):
+        train_op = rig.train_op()
+    np.testing.assert_array_equal(rig.session.run([before, train_op])[0], expected)
+
+
+@needs_ops
+def test_no_rows_change_nothing() -> None:
+    case = Case("ffm", 4, MULTI, rows=0)
+    arrays = make_arrays(case)
+    rig = Rig(case, arrays)
+    assert rig.terms()["linear"].shape == rig.train()["logits"].shape == (0,)
+    assert_identical(rig.state(), arrays)
+
+
+@needs_ops
+@pytest.mark.parametrize(
+    "case", [Case("lr", 0, MULTI), Case("fm", 5, MULTI), Case("ffm", 4, MULTI)]
+)
+def test_nan_spreads_from_values_but_not_from_padding(case: Case) -> None:
+    arrays = make_arrays(case)
+    arrays["ids"] = np.where(arrays["values"] == 0, 0, arrays["ids"].clip(1)).astype(np.int32)
+    arrays["w"][0] = arrays["v"][0] = np.nan
+    arrays["values"][-2:, 0] = np.nan, np.inf
+    arrays["ids"][-2:, 0] = 1
+    for instruction_set in INSTRUCTION_SETS:
+        result = Rig(case, arrays).train(instruction_set=instruction_set)
+        assert np.isfinite(result["logits"][:-2]).all()
+        assert not np.isfinite(result["logits"][-2:]).any()
+        assert np.isnan(result["bias"])
+
+
+@needs_ops
+@pytest.mark.parametrize("bad_id", [-1, 40, 2**31 - 1, -(2**31)])
+def test_an_id_out_of_range_is_an_error_before_any_step(bad_id: int) -> None:
+    case = Case("ffm", 4, MULTI)
+    arrays = make_arrays(case)
+    arrays["ids"][69, 2] = bad_id
+    rig = Rig(case, arrays)
+    for run in (rig.terms, rig.train):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=rf"ids\[69,2\] = {bad_id} is not"):
+            run()
+    assert_identical(rig.state(), arrays)
+
+
+@needs_ops
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("ids", (70,), "ids has shape"),
+        ("ids", (70, 10), "ids has shape"),
+        ("values", (69, 11), "values has shape"),
+        ("labels", (69,), "labels has shape"),
+        ("weights", (70, 1), "weights has shape"),
+        ("bias", (0,), "bias has shape"),
+        ("w", (40, 1), "w has shape"),
+        ("v", (39, 24), "v has shape"),
+        ("v", (40, 25), "v has shape"),
+        ("v", (40, 0), "v has shape"),
+        ("v", (40,), "v has shape"),
+        ("bias_acc", (2,), "bias's accumulator has shape"),
+        ("w_acc", (39,), "w's accumulator has shape"),
+        ("v_acc", (40, 12), "v's accumulator has shape"),
+        ("penalties", (40,), "penalties has shape"),
+    ],
+)
+def test_a_wrong_shape_is_an_error(name: str, shape: tuple[int, ...], message: str) -> None:
+    case = Case("ffm", 4, MULTI)
+    arrays = make_arrays(case)
+    arrays[name] = np.ones(shape, arrays[name].dtype)
+    rig = Rig(case, arrays)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        rig.train()
+    assert_identical(rig.state(), arrays)
+
+
+@needs_ops
+def test_wrong_arguments_are_errors() -> None:
+    case = Case("fm", 4, (0, 1))
+    arrays = make_arrays(case)
+    rig = Rig(case, arrays)
+    bias, w, v = (rig.variables[name] for name in ("bias", "w", "v"))
+    doubles = tf.Variable(arrays["w"], dtype=tf.float64)
+    rig.session.run(doubles.initializer)
+    for options, message in [
+        ({"slot_fields": (1, 0)}, "non-decreasing"),
+        ({"slot_fields": (-1, 0)}, "non-decreasing"),
+        ({"instruction_set": "mmx"}, "no instruction set"),
+        ({"linear_rate": [0.1, 0.2]}, "linear_rate has shape"),
+        ({"v": None, "accumulators": (bias, w, None)}, "fm takes w and v"),
+        ({"accumulators": (bias, w, v)}, "passed twice"),
+        ({"w": doubles}, "must be float32"),
+        ({"w": tf.Variable(arrays["w"])}, "does not exist|not initialized"),
+    ]:
+        with pytest.raises(tf.errors.OpError, match=message):
+            rig.train(**options)
+    assert_identical(rig.state(), arrays)
