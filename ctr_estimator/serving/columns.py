@@ -1,0 +1,188 @@
+"""A signature's inputs: JSON rows are checked one request at a time, then fed a batch at a time."""
+
+import base64
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from ctr_estimator.serving import limits
+from ctr_estimator.serving.errors import RequestError, quote
+from feature_builder.errors import suggestion
+
+Row = dict[str, Any]
+Text = str | bytes
+
+
+@dataclass(slots=True)
+class Rows:
+    """One request's checked values.
+
+    They stay in Python lists until a batch is formed: a small array for each column of each
+    request would cost more than the model does.
+    """
+
+    count: int
+    width: int  # values a row, once lists are padded
+    texts: list[Text]  # row after row
+    numbers: list[float]  # row after row
+    lists: dict[str, list[list[Any]]]  # by input, a list a row
+
+    @property
+    def cells(self) -> int:
+        return self.count * self.width
+
+
+class Columns:
+    """The inputs of one signature, sorted by kind."""
+
+    def __init__(self, inputs: Mapping[str, tuple[str, int]]) -> None:
+        """Take each input's dtype name and rank; raise ValueError for any that is not a column."""
+
+        def named(dtype: str, rank: int) -> list[str]:
+            return sorted(name for name, kind in inputs.items() if kind == (dtype, rank))
+
+        self._texts = named("string", 1)
+        self._numbers = named("float64", 1)
+        self._lists = named("string", 2)
+        self._values = [f"{n}_values" for n in self._lists if f"{n}_values" in named("float32", 2)]
+        self.names = self._texts + self._numbers + self._lists + self._values
+        self._known = frozenset(self.names)
+        self._single = frozenset(self._texts + self._numbers)
+        if others := inputs.keys() - self._known:
+            raise ValueError(f'input "{min(others)}" is not a raw column of a click model')
+
+    def check_names(self, row: Row) -> None:
+        """Refuse a misspelt column, which would otherwise be scored as a missing value."""
+        if not self._known.issuperset(row):
+            unknown = next(name for name in row if name not in self._known)
+            hint = suggestion(unknown[:100], self.names)
+            raise RequestError(f"The model has no column {quote(unknown)}. {hint}")
+
+    def read(self, rows: Sequence[Row]) -> Rows:
+        """Check a request's rows, and fill in what they leave out."""
+        for row in rows:
+            self.check_names(row)
+        _check_size(len(rows), len(self.names))
+        given = {name: [_list(row.get(name)) for row in rows] for name in self._lists}
+        width = len(self._single) + sum(map(_longest, given.values()))
+        _check_size(len(rows), width)
+        # The usual type is tested in line, which saves a call for nearly every value.
+        texts = [
+            value if type(value := row.get(name, "")) is str else _text(value, name)
+            for row in rows
+            for name in self._texts
+        ]
+        numbers = [
+            value if type(value := row.get(name, math.nan)) is float else _number(value, name)
+            for row in rows
+            for name in self._numbers
+        ]
+        lists: dict[str, list[list[Any]]] = {
+            name: [[_text(entry, name) for entry in entries] for entries in given[name]]
+            for name in self._lists
+        }
+        for name in self._values:
+            pairs = zip(rows, lists[name.removesuffix("_values")], strict=True)
+            lists[name] = [_values(row.get(name), name, entries) for row, entries in pairs]
+        return Rows(len(rows), width, texts, numbers, lists)
+
+    def unwrap(self, features: Row) -> Row:
+        """Read a tf.Example's features, where any single value may come as a list of one."""
+        self.check_names(features)
+        return {
+            name: next(iter(value), None)
+            if type(value) is list and len(value) <= 1 and name in self._single
+            else value
+            for name, value in features.items()
+        }
+
+    def feeds(self, batch: Sequence[Rows]) -> list[np.ndarray]:
+        """Join several requests into one array an input, in the order of `names`."""
+        count = sum(rows.count for rows in batch)
+        texts = np.fromiter(chain.from_iterable(rows.texts for rows in batch), object)
+        numbers = np.fromiter(chain.from_iterable(rows.numbers for rows in batch), np.float64)
+
+        def lists(name: str) -> list[list[Any]]:
+            return [entries for rows in batch for entries in rows.lists[name]]
+
+        with np.errstate(over="ignore"):  # A value beyond float32 becomes infinite.
+            return [
+                *texts.reshape(count, -1).T.copy(),
+                *numbers.reshape(count, -1).T.copy(),
+                *(_padded(lists(name), "", object) for name in self._lists),
+                *(_padded(lists(name), 0.0, np.float32) for name in self._values),
+            ]
+
+
+def is_base64(value: object) -> bool:
+    """Tell whether a JSON value is `{"b64": ...}`, which may stand for any string."""
+    return isinstance(value, dict) and value.keys() == {"b64"}
+
+
+def _check_size(count: int, width: int) -> None:
+    if count * width > limits.CELLS:
+        raise RequestError(
+            f"{count:,} rows of {width:,} values, padding included, exceed the limit of "
+            f"{limits.CELLS:,} values a request. Send fewer rows or shorter lists.",
+            413,
+        )
+
+
+def _text(value: Any, name: str) -> Text:
+    if type(value) is str:
+        return value
+    if value is None:
+        return ""
+    if type(value) is int:
+        return str(value)
+    if is_base64(value):
+        try:
+            return base64.b64decode(value["b64"], validate=True)
+        except (TypeError, ValueError):
+            raise RequestError(f'Column "{name}": {quote(value["b64"])} is not base64.') from None
+    raise RequestError(f'Column "{name}" takes a string or an integer, not {quote(value)}.')
+
+
+def _number(value: Any, name: str) -> float:
+    if value is None:
+        return math.nan
+    if type(value) is not int and type(value) is not float:
+        raise RequestError(f'Column "{name}" takes a number, not {quote(value)}.')
+    try:
+        return float(value)
+    except OverflowError:
+        raise RequestError(f'Column "{name}": {quote(value)} is too large.') from None
+
+
+def _list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if type(value) is list else [value]
+
+
+def _values(given: Any, name: str, entries: list[Text]) -> list[float]:
+    """Return the values that go with a multi-valued column's entries; 1 each by default."""
+    if given is None:
+        return [1.0 if entry else 0.0 for entry in entries]
+    values = _list(given)
+    if len(values) != len(entries) or None in values:
+        raise RequestError(
+            f'Column "{name}" needs one number for each of the {len(entries)} entries of '
+            f'"{name.removesuffix("_values")}".'
+        )
+    return [_number(value, name) for value in values]
+
+
+def _longest(lists: list[list[Any]]) -> int:
+    return max(map(len, lists))
+
+
+def _padded(lists: list[list[Any]], padding: object, dtype: type) -> np.ndarray:
+    array: np.ndarray = np.full((len(lists), _longest(lists)), padding, dtype)
+    for row, entries in zip(array, lists, strict=True):
+        row[: len(entries)] = entries
+    return array

@@ -1,0 +1,77 @@
+"""Batching, in process, where the test decides which requests arrive together."""
+
+import asyncio
+import gc
+import weakref
+
+import pytest
+
+from ctr_estimator.serving import limits
+from ctr_estimator.serving.batcher import Batcher
+from ctr_estimator.serving.errors import RequestError
+from ctr_estimator.serving.metrics import Metrics
+from ctr_estimator.serving.model import Model
+
+
+@pytest.fixture(scope="module")
+def export(tmp_path_factory, write_export):
+    folder = tmp_path_factory.mktemp("export") / "1"
+    write_export(folder)
+    return folder
+
+
+def score_together(signature, requests):
+    """Return each request's outputs or error, and the number of model calls that succeeded."""
+    metrics = Metrics()
+
+    async def score():
+        batcher = Batcher(metrics)
+        replies = [batcher.score(signature, signature.columns.read(rows)) for rows in requests]
+        return await asyncio.gather(*replies, return_exceptions=True)
+
+    return asyncio.run(score()), metrics.registry.get_sample_value("ctr_batch_rows_count")
+
+
+def test_requests_share_one_call_and_keep_their_own_rows(export):
+    signature = Model(export, 1, 1).signature("serving_default")
+    replies, calls = score_together(signature, [[{"tags": ["a"] * 3}, {}], [{"ad id": "b"}]])
+    assert [reply["logit"].tolist() for reply in replies] == [[2.5, -0.5], [-2.5]]
+    assert calls == 1
+
+
+def test_a_long_list_does_not_pad_many_rows_of_another_request(export):
+    signature = Model(export, 1, 1).signature("serving_default")
+    _, calls = score_together(signature, [[{"tags": ["a"] * 1000}], [{}] * 1000])
+    assert calls == 2
+
+
+def test_a_request_that_the_graph_refuses_fails_alone(export):
+    signature = Model(export, 1, 1).signature("examples:serving_default")
+    (good, bad), _ = score_together(signature, [[{"inputs": ""}], [{"inputs": "\n\x7fcut short"}]])
+    assert good["logit"].tolist() == [-0.5]
+    assert bad.status == 400
+
+
+def test_a_full_queue_refuses_until_it_has_drained(export):
+    signature = Model(export, 1, 1).signature("serving_default")
+    rows = signature.columns.read([{}])
+
+    async def fill():
+        batcher = Batcher(Metrics())
+        replies = [batcher.score(signature, rows) for _ in range(limits.QUEUED_REQUESTS)]
+        with pytest.raises(RequestError) as refusal:
+            batcher.check_room()
+        assert refusal.value.status == 429
+        await asyncio.gather(*replies)
+        batcher.check_room()
+
+    asyncio.run(fill())
+
+
+def test_a_version_is_freed_once_nothing_uses_it(export):
+    signature = Model(export, 1, 1).signature("serving_default")
+    score_together(signature, [[{}]])
+    session = weakref.ref(signature._session)
+    del signature
+    gc.collect()
+    assert session() is None
