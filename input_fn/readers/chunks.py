@@ -30,22 +30,26 @@ def read_chunks(path: Path) -> Iterator[Chunk]:
     """Yield a file's lines, a block's worth at a time, without a byte-order mark."""
     line = 1
     with open_bytes(path) as stream:
-        rest = stream.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
+        data = stream.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
         while True:
-            fresh = stream.read(limits.BLOCK_BYTES)
-            if not fresh and not rest:
-                return
-            data = rest + (fresh or b"\n")
+            data += stream.read(max(limits.BLOCK_BYTES - len(data), 1))
+            more = stream.read(1)
+            if not more and data and not data.endswith((b"\n", b"\r")):
+                data += b"\n"
             ends = line_ends(data)
-            if fresh and data.endswith(b"\r"):  # it may be half of a CRLF
+            if more == b"\n" and data.endswith(b"\r"):  # half of a CRLF
                 ends = ends[:-1]
             _check_lengths(np.diff(ends, prepend=0, append=len(data)), path, line)
+            if more and len(ends) > limits.BLOCK_ROWS:  # odd lines wait for a full block
+                ends = ends[: len(ends) - len(ends) % limits.BLOCK_ROWS]
             start = 0
-            parts = -(-len(ends) // limits.BLOCK_ROWS)
-            for part in np.array_split(ends, parts) if parts else ():
+            for first in range(0, len(ends), limits.BLOCK_ROWS):
+                part = ends[first : first + limits.BLOCK_ROWS]
                 yield Chunk(data[start : part[-1]], line)
                 start, line = part[-1], line + len(part)
-            rest = data[start:]
+            if not more:
+                return
+            data = data[start:] + more
 
 
 def line_ends(data: bytes) -> np.ndarray:

@@ -72,16 +72,17 @@ def _header_index(rows: list[Row]) -> int:
 
 def _rows_above_data(rows: list[Row], names: list[str]) -> int:
     """Count the title rows of a file with given names, and a header that repeats those names."""
-    for index, row in enumerate(rows):
-        cells = (row.cells or [])[: _reach(row)]
-        matches = match_names(names, cells)
-        if [matches.get(name) for name in names] == cells:
-            return index + 1
-        # With no header to mark the start, anything but a lone phrase may be a damaged row.
-        is_title = len(row.cells or ()) == 1 < len(names) and not _NUMBER.fullmatch(row.text)
-        if not is_title:
-            return index
-    return 0
+    index = _header_index(rows)
+    cells = (rows[index].cells or [])[: _reach(rows[index])]
+    matches = match_names(names, cells)
+    if [matches.get(name) for name in names] == cells:
+        return index + 1
+    # With no header to mark the start, anything but a lone phrase may be a damaged row.
+    return next((i for i, row in enumerate(rows[:index]) if not _is_phrase(row)), index)
+
+
+def _is_phrase(row: Row) -> bool:
+    return len(row.cells or ()) == 1 and not _NUMBER.fullmatch(row.text)
 
 
 def _width(rows: list[Row], names: list[str]) -> int:

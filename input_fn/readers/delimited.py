@@ -10,12 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from input_fn.readers import limits
 from input_fn.readers.bad_rows import NOT_UTF8, excerpt, reject
 from input_fn.readers.chunks import Chunk
 from input_fn.readers.dialect import Dialect, Row
 from input_fn.source import Block, Source
-
-_TEXT = pa.dictionary(pa.int32(), pa.string())
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class DelimitedFile:
         cells, skipped = self._read_flawless(chunk.data), 0
         if cells is None:
             data, skipped = self._weed(chunk)
-            cells = self._read(data)
+            cells = self._read(data, step=len(data))
         written = dict(zip(self.names, cells, strict=False))
         return Block(
             columns={name: _trimmed(column) for name, column in written.items()},
@@ -48,27 +47,27 @@ class DelimitedFile:
         if not self.dialect.is_regular(data):
             return None
         try:
-            cells = self._read(data)
+            cells = self._read(data, step=limits.MAX_LINE_BYTES)  # small steps stay in cache
         except pa.ArrowInvalid:
             return None
         surplus_is_empty = all(_is_blank(column).all() for column in cells[len(self.names) :])
         return cells if surplus_is_empty and not _has_blank_row(cells) else None
 
-    def _read(self, data: bytes) -> list[pa.DictionaryArray]:
+    def _read(self, data: bytes, step: int) -> list[pa.DictionaryArray]:
         keys = [str(i) for i in range(self.width)]
         if not data:
-            return [pa.array([], _TEXT) for _ in keys]
+            return [pa.array([], pa.string()).dictionary_encode() for _ in keys]
         table = csv.read_csv(
             pa.BufferReader(data),
-            csv.ReadOptions(column_names=keys, use_threads=False, block_size=len(data) + 1),
+            csv.ReadOptions(column_names=keys, use_threads=False, block_size=step),
             csv.ParseOptions(
                 delimiter=self.dialect.separator,
                 quote_char='"' if self.dialect.quoted else False,
                 newlines_in_values=self.dialect.quoted,
             ),
-            csv.ConvertOptions(column_types=dict.fromkeys(keys, _TEXT)),
+            csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
         )
-        return [column.combine_chunks() for column in table.columns]
+        return [column.dictionary_encode().combine_chunks() for column in table.columns]
 
     def _weed(self, chunk: Chunk) -> tuple[bytes, int]:
         """Return the well-formed rows, and the number of malformed ones."""

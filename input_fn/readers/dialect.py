@@ -100,7 +100,7 @@ class Dialect:
         if self.is_regular(data):
             return len(data)
         still_open = rf' *"{self._inside}\Z'
-        cell = f'(?: *"{self._inside}" *(?=[{self._ends}])|(?!{still_open})[^{self._ends}]*+)'
+        cell = f"(?>{self._quoted_cell}|(?!{still_open})[^{self._ends}]*+)"
         rows = rf"(?:{cell}(?:{re.escape(self.separator)}{cell})*+(?:\r\n|\r|\n))*+"
         match = re.match(rows.encode(), data)
         end = match.end() if match else 0
@@ -117,6 +117,10 @@ class Dialect:
         """The pattern of the text between a cell's quotes."""
         return r'(?:[^"\\]++|\\[\s\S])*+' if self.backslash else '(?:[^"]++|"")*+'
 
+    @property
+    def _quoted_cell(self) -> str:
+        return f' *"{self._inside}" *(?=[{self._ends}])'
+
     @cached_property
     def _cell(self) -> re.Pattern[str]:
         ends = self._ends
@@ -124,8 +128,8 @@ class Dialect:
 
     @cached_property
     def _row(self) -> re.Pattern[bytes]:
-        row = r'[^"\r\n]*+' if self.quoted else r"[^\r\n]*+"
-        if self.quoted:
-            cell = f'(?> *"{self._inside}" *(?=[{self._ends}])|[^{self._ends}]*+)'
-            row += f"|{cell}(?:{re.escape(self.separator)}{cell})*+"
+        row = r"[^\r\n]*+"
+        if self.quoted:  # the first branch is a shortcut for rows without quotes
+            cell = f"(?>{self._quoted_cell}|[^{self._ends}]*+)"
+            row = rf'[^"\r\n]*+|{cell}(?:{re.escape(self.separator)}{cell})*+'
         return re.compile(rf"({row})(?:\r\n|\r|\n)".encode())

@@ -6,8 +6,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from feature_builder.errors import InputError
 from input_fn.readers import limits
-from input_fn.readers.files import unreadable
+from input_fn.readers.files import is_gzip, unreadable
 from input_fn.readers.tables import block_rows, blocks_of_parts
 from input_fn.source import Block, Source
 
@@ -21,6 +22,8 @@ def read(path: Path, source: Source) -> Iterator[Block]:
 
 def _parts(path: Path) -> Iterator[pa.Table]:
     try:
+        if is_gzip(path):
+            raise InputError(f"{path}: Parquet cannot be streamed through gzip. Run gunzip on it.")
         # Buffered page by page, since one row group may be larger than memory.
         with pq.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
             limits.check_columns(len(file.schema_arrow), str(path))

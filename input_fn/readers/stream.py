@@ -37,18 +37,16 @@ FORMATS: dict[str, Reader] = {
 
 def read(source: Source) -> Iterator[Block]:
     """Yield every row of every file, in order and in bounded memory."""
-    first = None
+    first_names: list[str] = []
     rows = skipped = 0
     for block in _blocks(source):
-        rows, skipped = rows + block.rows, skipped + block.skipped
-        if not block.rows:
-            if block.skipped:
-                yield replace(block, kept=_kept(block, source.keep, required=False))
+        if not block.rows and not block.skipped:
             continue
-        # A sparse block may lack any column, so only the first can show a misspelt one.
-        kept = _kept(block, source.keep, required=first is None or not block.sparse)
-        first = first or list(block.columns)
-        columns = block.columns if block.sparse else _spelled_as(first, block.columns)
+        # A sparse block may lack any column, so only the first rows can show a misspelt one.
+        kept = _kept(block, source.keep, required=not block.sparse or rows == 0 < block.rows)
+        rows, skipped = rows + block.rows, skipped + block.skipped
+        first_names = first_names or list(block.columns)
+        columns = block.columns if block.sparse else _spelled_as(first_names, block.columns)
         yield replace(block, columns=_split(columns, source.separators), kept=kept)
     if not rows:
         cause = f": all {skipped:,} are malformed. Check --format" if skipped else ""
