@@ -64,10 +64,16 @@ def _header_index(rows: list[Row]) -> int:
     """
     span = median_high(_reach(row) for row in rows[len(rows) // 2 :])
     index = next(i for i, row in enumerate(rows) if _reach(row) >= span or row.cells is None)
-    if any(_NUMBER.fullmatch(cell) for cell in rows[index].cells or ()):
-        # That row is data, so the header is above it and lacks a name.
+    if _is_data(rows[index], rows[index + 1 :]):  # then the header is above, and lacks a name
         return next((i for i in reversed(range(index)) if _reach(rows[i]) > 1), index)
     return index
+
+
+def _is_data(row: Row, below: list[Row]) -> bool:
+    """Tell data from a header: it holds a number, or a value that its column repeats."""
+    later = {entry for other in below for entry in enumerate(other.cells or ())}
+    filled = ((i, cell) for i, cell in enumerate(row.cells or ()) if cell.strip())
+    return any(_NUMBER.fullmatch(cell) or (i, cell) in later for i, cell in filled)
 
 
 def _rows_above_data(rows: list[Row], names: list[str]) -> int:

@@ -67,9 +67,10 @@ def test_a_damaged_first_row_is_not_taken_for_a_title(load_text: Callable, first
         load_text(f"{first}\n{BODY}", names=NAMES)
 
 
-def test_a_header_that_lacks_a_name_is_not_taken_for_a_title(load_text: Callable) -> None:
+@pytest.mark.parametrize("body", ["1,a,b\n0,c,d\n", "yes,a,b\nno,a,c\n"])
+def test_a_header_that_lacks_a_name_is_not_a_title(load_text: Callable, body: str) -> None:
     with pytest.raises(InputError, match="line 2: expected 2 cells but found 3"):
-        load_text("label,site\n" + "1,a,b\n" * 5)
+        load_text("label,site\n" + body)
 
 
 @pytest.mark.parametrize(("separator", "before"), [(",", 0), (";", 1), ("\t", 6), (",", 6)])
