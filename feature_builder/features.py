@@ -1,0 +1,202 @@
+"""`build_features`: the one definition of raw value -> id, for preparation and for the export.
+
+B rows, S slots, L entries of a list, U distinct values.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from feature_builder import time_ops, tree_ops
+from feature_builder.cells import VALUES_SUFFIX
+from feature_builder.fingerprints import fingerprint, fingerprints_of
+from feature_builder.forest import TreeInput
+from feature_builder.schema import FIRST_VALUE, MISSING, RARE, Field, Schema
+
+FeatureColumn = Any  # TensorFlow does not export their base class
+SCALED_LIMIT = 10.0  # standard deviations
+
+
+class Coded(NamedTuple):
+    """A raw column as its distinct values, so that each of them is looked up once."""
+
+    distinct: tf.Tensor  # [U]
+    index: tf.Tensor  # [B], or [B, L] for a list
+
+
+Raw = Mapping[str, tf.Tensor | Coded]
+
+
+def build_features(schema: Schema) -> "Features":
+    """Return the schema's feature columns and field map, ready to encode raw tensors."""
+    keys = {field.name: f"field_{place}" for place, field in enumerate(schema.fields)}
+    columns = {field.name: _feature_column(field, keys, schema) for field in schema.fields}
+    return Features(schema, columns, keys, schema.layout().slot_fields)
+
+
+def _feature_column(field: Field, keys: dict[str, str], schema: Schema) -> FeatureColumn:
+    key, buckets = keys[field.name], field.size - FIRST_VALUE
+    if field.encoding == "vocabulary":
+        # "" is MISSING, no fingerprint is negative, and the tokens follow from FIRST_VALUE.
+        tokens = pa.concat_arrays([pa.array([""]), schema.vocabularies[field.name]])
+        known = np.insert(fingerprints_of(tokens), RARE, -2)
+        return tf.feature_column.categorical_column_with_vocabulary_list(
+            key, known.tolist(), tf.int64, default_value=RARE
+        )
+    if field.encoding == "hash":
+        return tf.feature_column.categorical_column_with_hash_bucket(key, buckets)
+    if field.encoding == "cross":
+        return tf.feature_column.crossed_column([keys[name] for name in field.sources], max(buckets, 2))
+    return tf.feature_column.categorical_column_with_identity(key, field.size)
+
+
+@dataclass(frozen=True)
+class Features:
+    schema: Schema
+    columns: dict[str, FeatureColumn]  # by field
+    keys: dict[str, str]  # what a feature column calls its field, whose own name may be any text
+    slot_fields: tuple[int, ...]
+
+    def encode(self, raw: Raw) -> dict[str, tf.Tensor]:
+        """Take raw columns to `ids` and `values` [B, S] and, with trees, their `margin` [B]."""
+        fields, encoded = self.schema.fields, {}
+        local = self._local_ids(raw)
+        ids = [_model_ids(field, local[field.name]) for field in fields if field.name in local]
+        if forest := self.schema.forest:
+            inputs = self._tree_inputs(raw, local, forest.inputs)
+            leaves, encoded["margin"] = tree_ops.walk(forest.trees, inputs)
+            ids.append(leaves[:, : len(fields) - len(local)] + FIRST_VALUE)
+        slots = [field.slots for field in fields]
+        first_ids = np.repeat([field.runs[0][0] for field in fields], slots).astype(np.int32)
+        encoded["ids"] = _side_by_side(ids) + first_ids
+
+        scales = np.repeat([field.scale for field in fields], slots).astype(np.float32)
+        values = [self._values(field, raw, local.get(field.name)) for field in fields]
+        if all(value is None for value in values):
+            encoded["values"] = tf.broadcast_to(scales, tf.shape(encoded["ids"]))
+        else:
+            ones = tf.ones(tf.shape(encoded["ids"])[:1])
+            encoded["values"] = _side_by_side([ones if v is None else v for v in values]) * scales
+        return encoded
+
+    def tree_inputs(self, raw: Raw, inputs: Sequence[TreeInput]) -> tf.Tensor:
+        """Return the float64 matrix [B, C] that trees with these inputs see."""
+        return self._tree_inputs(raw, self._local_ids(raw), inputs)
+
+    def _local_ids(self, raw: Raw) -> dict[str, tf.Tensor]:
+        """Return each field's own ids: [B], or [B, slots] for a list."""
+        local: dict[str, tf.Tensor] = {}
+        for field in self.schema.fields:
+            if field.encoding == "cross":
+                crossed = {self.keys[name]: tf.cast(local[name], tf.int64) for name in field.sources}
+                bucket = _apply(self.columns[field.name], crossed) % (field.size - FIRST_VALUE)
+                local[field.name] = bucket + FIRST_VALUE
+            elif field.encoding != "leaf":
+                ids = _each_value(raw[field.sources[0]], self._looker_up(field))
+                local[field.name] = _fit(ids, field.slots) if ids.shape.rank == 2 else ids
+        return local
+
+    def _looker_up(self, field: Field) -> Callable[[tf.Tensor], tf.Tensor]:
+        def apply(inputs: tf.Tensor) -> tf.Tensor:
+            return _apply(self.columns[field.name], {self.keys[field.name]: inputs})
+
+        def look_up(x: tf.Tensor) -> tf.Tensor:
+            if field.encoding == "vocabulary":
+                return apply(fingerprint(x))
+            if field.encoding == "hash":
+                return tf.where(tf.equal(x, ""), MISSING, apply(x) + FIRST_VALUE)
+            if field.encoding in ("bins", "scaled"):
+                # Not `bucketized_column`, which compares in float32 and gives NaN the top bin.
+                edges = tf.constant((-np.inf,) * FIRST_VALUE + field.edges, tf.float64)
+                bins = tf.raw_ops.UpperBound(sorted_inputs=[edges], values=x[tf.newaxis])
+                return apply(tf.where(tf.math.is_finite(x), tf.reshape(bins, [-1]), MISSING))
+            hours, known = time_ops.hours_since_epoch(x, field.sources[0])
+            part = time_ops.hour(hours) if field.encoding == "hour" else time_ops.weekday(hours)
+            return apply(tf.where(known, tf.cast(part, tf.int32) + FIRST_VALUE, MISSING))
+
+        return look_up
+
+    def _values(self, field: Field, raw: Raw, local: tf.Tensor | None) -> tf.Tensor | None:
+        """Return a field's values before scaling, or None if they are all 1."""
+        if field.encoding == "scaled":
+            x = _each_value(raw[field.name], lambda x: (x - field.center) / field.spread)
+            x = tf.cast(tf.clip_by_value(x, -SCALED_LIMIT, SCALED_LIMIT), tf.float32)
+            return tf.where(tf.equal(local, MISSING), 1.0, x)
+        if local is None or local.shape.rank == 1:
+            return None
+        values, filled = 1.0, tf.not_equal(local, MISSING)
+        if (name := field.name + VALUES_SUFFIX) in raw and name not in self.keys:
+            values = _fit(raw[name], field.slots)
+            values = tf.where(tf.math.is_finite(values), values, 0.0)
+        # An empty list is one MISSING, which weighs as much as a usual row.
+        empty = ~tf.reduce_any(filled, axis=1, keepdims=True) & (np.arange(field.slots) == 0)
+        plain_scale = sum(other.encoding != "leaf" for other in self.schema.fields) ** -0.5
+        return tf.where(filled, values, tf.where(empty, plain_scale / field.scale, 0.0))
+
+    def _tree_inputs(
+        self, raw: Raw, local: dict[str, tf.Tensor], inputs: Sequence[TreeInput]
+    ) -> tf.Tensor:
+        fields, columns = {field.name: field for field in self.schema.fields}, []
+        for item in inputs:
+            field, ids = fields[item.field], local[item.field]
+            if item.view == "number":
+                x = _each_value(raw[field.name], tf.identity)
+                columns.append(tf.where(tf.math.is_finite(x), x, np.float64("nan")))
+            elif item.view == "bag":
+                columns.append(_bag(item.table, field.size, ids, self._values(field, raw, ids)))
+            else:
+                # A value that joined the vocabulary after the trees grew is still rare to them.
+                grown = np.full(field.size - len(item.table), item.table[RARE])
+                columns.append(tf.gather(np.concatenate([item.table, grown]), ids))
+        return tf.ensure_shape(_side_by_side(columns), [None, sum(i.width for i in inputs)])
+
+
+def _apply(column: FeatureColumn, inputs: dict[str, tf.Tensor]) -> tf.Tensor:
+    """Run a stock column on flat inputs, given as sparse since it drops "" from dense ones."""
+    rows = tf.size(next(iter(inputs.values())), out_type=tf.int64)
+    positions = tf.pad(tf.expand_dims(tf.range(rows), 1), [[0, 0], [0, 1]])
+    sparse = {key: tf.SparseTensor(positions, x, [rows, 1]) for key, x in inputs.items()}
+    cache = tf.__internal__.feature_column.FeatureTransformationCache(sparse)
+    return tf.cast(column.get_sparse_tensors(cache, None).id_tensor.values, tf.int32)
+
+
+def _each_value(column: tf.Tensor | Coded, function: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    if isinstance(column, Coded):
+        return tf.gather(function(column.distinct), column.index)
+    if column.shape.rank == 1:
+        return function(column)
+    return tf.reshape(function(tf.reshape(column, [-1])), tf.shape(column))
+
+
+def _fit(entries: tf.Tensor, slots: int) -> tf.Tensor:
+    """Keep the first entries of each list [B, L], and pad a short one with 0."""
+    kept = entries[:, :slots]
+    return tf.ensure_shape(tf.pad(kept, [[0, 0], [0, slots - tf.shape(kept)[1]]]), [None, slots])
+
+
+def _model_ids(field: Field, local: tf.Tensor) -> tf.Tensor:
+    """Return ids less the field's first, which is added to all fields at once."""
+    if len(field.runs) == 1:
+        return local
+    return tf.gather((field.ids - field.runs[0][0]).astype(np.int32), local)
+
+
+def _side_by_side(parts: list[tf.Tensor]) -> tf.Tensor:
+    """Join tensors [B] and [B, n] into columns. Stacking rows and transposing once is quicker."""
+    if all(part.shape.rank == 1 for part in parts):
+        return tf.transpose(tf.stack(parts))
+    return tf.concat([tf.expand_dims(p, 1) if p.shape.rank == 1 else p for p in parts], axis=1)
+
+
+def _bag(chosen: np.ndarray, size: int, ids: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """Return [B, len(chosen)]: each chosen local id's summed value in each row."""
+    rows, width = tf.shape(ids)[0], len(chosen)
+    column = np.full(size, width, np.int32)  # one more column takes the rest
+    column[chosen] = np.arange(width)
+    cell = tf.range(rows)[:, tf.newaxis] * (width + 1) + tf.gather(column, ids)
+    sums = tf.math.unsorted_segment_sum(tf.cast(values, tf.float64), cell, rows * (width + 1))
+    return tf.reshape(sums, [rows, width + 1])[:, :width]

@@ -1,0 +1,129 @@
+"""LightGBM's trees as flat arrays, and what they read of a row."""
+
+import json
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+
+
+class Missing(IntEnum):
+    """What a numeric split does with NaN and with zero."""
+
+    NAN_IS_ZERO = 0
+    NAN_LEFT = 1
+    NAN_RIGHT = 2
+    ZERO_LEFT = 3
+    ZERO_RIGHT = 4
+
+
+_MISSING_RULES = {
+    ("NaN", True): Missing.NAN_LEFT,
+    ("NaN", False): Missing.NAN_RIGHT,
+    ("Zero", True): Missing.ZERO_LEFT,
+    ("Zero", False): Missing.ZERO_RIGHT,
+}
+
+
+@dataclass(frozen=True)
+class Trees:
+    """The nodes of all trees, M in all. A leaf is a node whose children are itself."""
+
+    roots: np.ndarray  # [T]
+    children: np.ndarray  # [M, 2] left, right
+    column: np.ndarray  # [M] the input that a node tests
+    threshold: np.ndarray  # [M] float64
+    missing: np.ndarray  # [M] a Missing
+    categorical: np.ndarray  # [M] bool
+    members: np.ndarray  # [K, 2] (node, a category that goes left there)
+    leaf: np.ndarray  # [M] LightGBM's index of a leaf in its tree
+    value: np.ndarray  # [M] what a leaf adds to the logit
+    leaf_counts: np.ndarray  # [T]
+    depth: np.ndarray  # scalar: the longest path
+
+    @classmethod
+    def compile(cls, dump: dict[str, Any]) -> Self:
+        """Flatten what `Booster.dump_model()` returns."""
+        trees = dump["tree_info"]
+        nodes = [(tree["tree_structure"], 0) for tree in trees]
+        children, members = [], []
+        for place, (node, depth) in enumerate(nodes):  # grows as children are found
+            if "leaf_value" in node:
+                children.append((place, place))
+                continue
+            children.append((len(nodes), len(nodes) + 1))
+            nodes += [(node["left_child"], depth + 1), (node["right_child"], depth + 1)]
+            if node["decision_type"] == "==":
+                members += [(place, int(code)) for code in str(node["threshold"]).split("||")]
+
+        def each(key: str, dtype: type) -> np.ndarray:
+            return np.array([node.get(key, 0) for node, _ in nodes], dtype)
+
+        steepness = float(dump.get("objective", "").partition("sigmoid:")[2] or 1)
+        share = steepness / len(trees) if dump["average_output"] else steepness
+        return cls(
+            roots=np.arange(len(trees), dtype=np.int32),
+            children=np.array(children, np.int32),
+            column=each("split_feature", np.int32),
+            threshold=np.array([_threshold(node) for node, _ in nodes]),
+            missing=np.array([_missing_rule(node) for node, _ in nodes], np.int32),
+            categorical=np.array([node.get("decision_type") == "==" for node, _ in nodes]),
+            members=np.array(members, np.int64).reshape(-1, 2),
+            leaf=each("leaf_index", np.int32),
+            value=each("leaf_value", np.float64) * share,
+            leaf_counts=np.array([tree["num_leaves"] for tree in trees]),
+            depth=np.array(nodes[-1][1]),
+        )
+
+
+def _threshold(node: dict[str, Any]) -> float:
+    if node.get("decision_type") != "<=":
+        return 0.0
+    # The dump writes an infinite threshold as 1e300.
+    return node["threshold"] * np.inf if abs(node["threshold"]) >= 1e300 else node["threshold"]
+
+
+def _missing_rule(node: dict[str, Any]) -> Missing:
+    rule = node.get("missing_type", ""), node.get("default_left", False)
+    return _MISSING_RULES.get(rule, Missing.NAN_IS_ZERO)
+
+
+@dataclass(frozen=True)
+class TreeInput:
+    """One way in which the trees see a field.
+
+    number:                the raw number
+    category, count, rate: `table[local id]`
+    bag:                   a column for each local id in `table`, holding that feature's value
+    """
+
+    field: str
+    view: Literal["number", "category", "count", "rate", "bag"]
+    table: np.ndarray
+
+    @property
+    def width(self) -> int:
+        return len(self.table) if self.view == "bag" else 1
+
+
+@dataclass(frozen=True)
+class Forest:
+    inputs: tuple[TreeInput, ...]
+    trees: Trees
+
+    def save(self, folder: Path) -> None:
+        views = json.dumps([(item.field, item.view) for item in self.inputs])
+        arrays = {f"table_{place}": item.table for place, item in enumerate(self.inputs)}
+        arrays |= {field.name: getattr(self.trees, field.name) for field in fields(Trees)}
+        np.savez_compressed(folder / "forest.npz", views=views, **arrays)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        if not (folder / "forest.npz").exists():
+            return None
+        with np.load(folder / "forest.npz") as saved:
+            views = enumerate(json.loads(str(saved["views"])))
+            inputs = tuple(TreeInput(f, view, saved[f"table_{place}"]) for place, (f, view) in views)
+            return cls(inputs, Trees(**{field.name: saved[field.name] for field in fields(Trees)}))

@@ -1,0 +1,58 @@
+"""What a user may say about columns. Whatever is left unsaid is inferred."""
+
+import itertools
+from typing import Literal, Self
+
+from pydantic import BaseModel, FiniteFloat, PositiveInt, model_validator
+
+from feature_builder.numbers import Decimal
+from feature_builder.schema import Kind
+
+
+class FeatureOptions(BaseModel, frozen=True, extra="forbid"):
+    """One `[features.NAME]` table of a config: a column, or a new field that crosses others."""
+
+    kind: Literal["categorical", "numeric", "scaled", "timestamp"] | None = None
+    vocabulary: tuple[str, ...] | None = None
+    hash_buckets: PositiveInt | None = None
+    min_count: PositiveInt | None = None
+    separator: str | None = None
+    edges: tuple[FiniteFloat, ...] | None = None
+    format: str | None = None
+    cross: tuple[str, ...] | None = None
+
+    @property
+    def column_kind(self) -> Kind | None:
+        return next(iter(self._implied_kinds()), None)
+
+    def _implied_kinds(self) -> set[Kind]:
+        kinds: set[Kind] = set()
+        if self.kind:
+            kinds.add("numeric" if self.kind == "scaled" else self.kind)
+        if self.vocabulary or self.hash_buckets or self.min_count or self.separator:
+            kinds.add("categorical")
+        if self.edges:
+            kinds.add("numeric")
+        if self.format:
+            kinds.add("timestamp")
+        return kinds
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(kinds := self._implied_kinds()) > 1:
+            raise ValueError(f"its keys make it both {' and '.join(sorted(kinds))}")
+        if (self.vocabulary and self.hash_buckets) or (self.kind == "scaled" and self.edges):
+            raise ValueError("its keys ask for two encodings; keep one")
+        if any(low >= high for low, high in itertools.pairwise(self.edges or ())):
+            raise ValueError("edges must rise strictly")
+        if self.cross is not None and len(self.cross) < 2:
+            raise ValueError("a cross needs two or more columns")
+        return self
+
+
+class SchemaOptions(BaseModel, frozen=True):
+    columns: tuple[str, ...] | None = None  # all, by default
+    ignore: tuple[str, ...] = ()
+    features: dict[str, FeatureOptions] = {}
+    min_count: int | None = None
+    decimal: Decimal | None = None

@@ -1,0 +1,147 @@
+"""The raw columns of a log, the fields made from them, and the ids that each field owns."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pydantic import BaseModel
+
+from feature_builder.forest import Forest
+from feature_builder.numbers import Decimal
+from feature_builder.times import UNIX
+
+# A field numbers its values from 0, and these two come first.
+MISSING, RARE, FIRST_VALUE = 0, 1, 2
+
+Kind = Literal["categorical", "numeric", "timestamp"]
+Encoding = Literal["vocabulary", "hash", "bins", "scaled", "hour", "weekday", "cross", "leaf"]
+
+
+class Column(BaseModel, frozen=True):
+    """One input of the export."""
+
+    name: str
+    kind: Kind
+    multi_valued: bool = False
+    has_values: bool = False
+    slots: int = 1
+    decimal: Decimal | None = None
+    time_format: str | None = None
+    example_type: Literal["string", "int64", "float32"] = "string"  # in a tf.Example
+
+    @property
+    def takes_numbers(self) -> bool:
+        return self.kind == "numeric" or self.time_format == UNIX
+
+
+class Field(BaseModel, frozen=True):
+    """One group of features, of which a row holds one or, if it has more slots, several."""
+
+    name: str
+    encoding: Encoding
+    sources: tuple[str, ...]  # its column; for a cross, other fields
+    size: int  # its local ids, MISSING and RARE among them
+    slots: int = 1
+    scale: float = 1.0  # multiplies its values
+    edges: tuple[float, ...] = ()
+    center: float = 0.0
+    spread: float = 1.0
+    runs: tuple[tuple[int, int], ...] = ()  # (first id, length); each growth appends one
+
+    @property
+    def ids(self) -> np.ndarray:
+        """The model's id for each local id."""
+        return np.concatenate([np.arange(first, first + length) for first, length in self.runs])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that a model needs to know of the ids."""
+
+    slot_fields: tuple[int, ...]  # [S] the field of each slot
+    counts: np.ndarray  # [N] the weight of the training rows that hold each id
+    click_rate: float  # of the training rows, before any down-sampling
+    leaf_ids: range = range(0)
+
+    @property
+    def size(self) -> int:
+        return len(self.counts)
+
+    @property
+    def field_count(self) -> int:
+        return self.slot_fields[-1] + 1
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Everything that decides how a raw row becomes ids and values."""
+
+    columns: tuple[Column, ...]
+    fields: tuple[Field, ...]
+    vocabularies: dict[str, pa.StringArray]  # by field; a token's local id is FIRST_VALUE + place
+    counts: np.ndarray
+    rows: float
+    clicks: float
+    min_count: int
+    forest: Forest | None = None
+
+    def layout(self) -> Layout:
+        slots = [field.slots for field in self.fields]
+        slot_fields = tuple(np.repeat(np.arange(len(slots)), slots).tolist())
+        leaves = [field.ids for field in self.fields if field.encoding == "leaf"]
+        leaf_ids = range(leaves[0][0], leaves[-1][-1] + 1) if leaves else range(0)
+        return Layout(slot_fields, self.counts, self.clicks / self.rows, leaf_ids)
+
+    def constant_values(self) -> np.ndarray | None:
+        """Return the values [S] that every row has, if they do not depend on the row."""
+        scaled = any(field.encoding == "scaled" for field in self.fields)
+        if scaled or any(column.multi_valued for column in self.columns):
+            return None
+        return np.array([field.scale for field in self.fields], np.float32)
+
+    def with_fields(self, fields: list[Field]) -> Self:
+        """Add fields, or replace them by larger ones. New ids go last, and no old id moves."""
+        by_name, size = {field.name: field for field in self.fields}, len(self.counts)
+        for field in fields:
+            if growth := field.size - sum(length for _, length in field.runs):
+                field = field.model_copy(update={"runs": (*field.runs, (size, growth))})
+            by_name[field.name], size = field, size + growth
+        counts = np.pad(self.counts, (0, size - len(self.counts)))
+        return dataclasses.replace(self, fields=tuple(by_name.values()), counts=counts)
+
+    def save(self, folder: Path) -> None:
+        described = {
+            "columns": [column.model_dump() for column in self.columns],
+            "fields": [field.model_dump(exclude_defaults=True) for field in self.fields],
+            "rows": self.rows,
+            "clicks": self.clicks,
+            "min_count": self.min_count,
+        }
+        (folder / "schema.json").write_text(json.dumps(described, indent=1))
+        words = pa.schema({"field": pa.string(), "token": pa.string()})
+        with pq.ParquetWriter(folder / "vocabularies.parquet", words) as writer:
+            for name, tokens in self.vocabularies.items():
+                writer.write_table(pa.table([pa.repeat(name, len(tokens)), tokens], schema=words))
+        np.save(folder / "counts.npy", self.counts)
+        if self.forest:
+            self.forest.save(folder)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        described = json.loads((folder / "schema.json").read_text())
+        columns = tuple(map(Column.model_validate, described.pop("columns")))
+        fields = tuple(map(Field.model_validate, described.pop("fields")))
+        words = pq.ParquetFile(folder / "vocabularies.parquet").read()
+        vocabularies = {
+            field.name: words["token"].filter(pc.equal(words["field"], field.name)).combine_chunks()
+            for field in fields
+            if field.encoding == "vocabulary"
+        }
+        counts = np.load(folder / "counts.npy")
+        return cls(columns, fields, vocabularies, counts, **described, forest=Forest.load(folder))

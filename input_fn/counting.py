@@ -1,0 +1,130 @@
+"""The first pass over a log: count every feature column's tokens in the training rows."""
+
+import tempfile
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from feature_builder.cells import cells_of, is_values_column
+from feature_builder.errors import InputError, suggestion
+from feature_builder.inference import default_min_count
+from feature_builder.options import SchemaOptions
+from feature_builder.tally import Counts, Tally
+from input_fn.readers import match_names
+from input_fn.source import Block
+from input_fn.split import Part, Split
+
+TOKENS_IN_MEMORY = 16_000_000  # over all columns; the rest spill to disk
+
+
+@dataclass
+class Totals:
+    """Rows count by their weight."""
+
+    rows: float = 0
+    positives: float = 0
+    skipped: int = 0
+    train_rows: float = 0
+    train_clicks: float = 0
+    train_clicked_lines: int = 0
+    train_lines: int = 0
+
+    def add(self, part: Part) -> None:
+        self.rows += float(part.train.sum() + part.valid.sum())
+        self.positives += float(((part.train + part.valid) * part.labels).sum())
+        self.skipped += part.skipped
+        self.train_rows += float(part.train.sum())
+        self.train_clicks += float((part.train * part.labels).sum())
+        self.train_clicked_lines += int(np.count_nonzero(part.train * part.labels))
+        self.train_lines += int(np.count_nonzero(part.train))
+
+
+@dataclass(frozen=True)
+class Counted:
+    counts: dict[str, Counts]
+    totals: Totals
+    options: SchemaOptions  # with the columns spelt as the log spells them
+    min_count: int
+
+
+def count_log(
+    split: Split,
+    options: SchemaOptions,
+    folder: Path,
+    *,
+    threads: int,
+    on_rows: Callable[[int], None],
+) -> Counted:
+    totals, tallies, present = Totals(), dict[str, Tally](), dict[str, None]()
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, ThreadPoolExecutor(threads) as pool:
+        for part in split.training_log():
+            totals.add(part)
+            if not part.block.rows:
+                continue
+            if not part.block.sparse:
+                _check_same_columns(part.block, tallies)
+                options = _respelt(options, present or part.block.columns, part.block.path)
+            if part.block.sparse or not present:
+                present |= dict.fromkeys(part.block.columns)
+                names = _feature_columns(part.block, split, options)
+            for name in names:
+                if name not in tallies:
+                    tallies[name] = Tally(Path(scratch), TOKENS_IN_MEMORY // max(len(names), 8))
+            _add_part(part, {name: tallies[name] for name in names}, pool)
+            on_rows(part.block.rows)
+        options = _respelt(options, present, "the log")
+        min_count = options.min_count or default_min_count(max(totals.train_rows, totals.train_lines))
+        # One column at a time: each may take DuckDB's whole allowance.
+        counts = {
+            name: tallies.pop(name).counts(min(min_count, _own_min_count(options, name) or min_count))
+            for name in list(tallies)
+        }
+    return Counted(counts, totals, options, min_count)
+
+
+def _add_part(part: Part, tallies: dict[str, Tally], pool: ThreadPoolExecutor) -> None:
+    clicks = part.train * part.labels
+
+    def add(name: str) -> None:
+        tallies[name].add(cells_of(name, part.block.columns), part.train, clicks)
+
+    list(pool.map(add, tallies))
+
+
+def _own_min_count(options: SchemaOptions, name: str) -> int | None:
+    return options.features[name].min_count if name in options.features else None
+
+
+def _feature_columns(block: Block, split: Split, options: SchemaOptions) -> list[str]:
+    left_out = {*options.ignore, *match_names(split.log.target_columns, block.columns).values()}
+    return [
+        name
+        for name in block.columns
+        if name not in left_out
+        and not is_values_column(name, block.columns)
+        and (options.columns is None or name in options.columns)
+    ]
+
+
+def _check_same_columns(block: Block, known: Iterable[str]) -> None:
+    if lacking := [name for name in known if name not in block.columns]:
+        raise InputError(f'{block.path} has no column "{lacking[0]}", which earlier files have.')
+
+
+def _respelt(options: SchemaOptions, present: Collection[str], where: str) -> SchemaOptions:
+    """Give the options' column names the log's own letter case, and refuse unknown ones."""
+    crosses = {name: wishes for name, wishes in options.features.items() if wishes.cross}
+    plain = {name: wishes for name, wishes in options.features.items() if not wishes.cross}
+    named = [*(options.columns or ()), *options.ignore, *plain]
+    spelt = match_names(named, present)
+    if unknown := [name for name in named if name not in spelt]:
+        raise InputError(f'{where} has no column "{unknown[0]}". {suggestion(unknown[0], present)}')
+    respelt = {
+        "columns": options.columns and tuple(spelt[name] for name in options.columns),
+        "ignore": tuple(spelt[name] for name in options.ignore),
+        "features": {spelt[name]: wishes for name, wishes in plain.items()} | crosses,
+    }
+    return options.model_copy(update=respelt)

@@ -1,0 +1,176 @@
+"""Feed Arrow blocks to `build_features` through placeholders."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from feature_builder.cells import VALUES_SUFFIX, Cells, cells_of, missing_cells
+from feature_builder.errors import InputError
+from feature_builder.features import Coded, Raw
+from feature_builder.fingerprints import pack, unpack
+from feature_builder.numbers import Decimal, parse_numbers, spells_missing
+from feature_builder.schema import Column, Schema
+from feature_builder.times import iso_text, parse_times
+from input_fn.readers import match_names
+from input_fn.source import Block
+
+FeedDict = dict[tf.Tensor, Any]
+
+_CELLS_AT_ONCE = 4_000_000
+
+
+class Notes:
+    """What was changed in the rows on their way in, to be told to the user."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._first: dict[tuple[str, str], str] = {}
+
+    def add(self, column: str, what: str, rows: np.ndarray, place: Callable[[int], str]) -> None:
+        if rows.any():
+            self._counts[column, what] += int(rows.sum())
+            if (column, what) not in self._first:
+                self._first[column, what] = place(int(rows.argmax()))
+
+    def drain(self) -> list[str]:
+        lines = [
+            f'column "{column}", {count:,} row{"s" * (count > 1)}: {what}; first at '
+            f"{self._first[column, what]}."
+            for (column, what), count in self._counts.items()
+        ]
+        self._counts.clear()
+        self._first.clear()
+        return lines
+
+
+class BlockFeed:
+    """Makes placeholders for a schema's raw columns in the current graph, and fills them."""
+
+    def __init__(self, schema: Schema, notes: Notes, cells_per_row: int = 0) -> None:
+        """`cells_per_row` is the widest tensor downstream, which limits the rows fed at once."""
+        self._columns, self._notes = schema.columns, notes
+        trees = schema.forest.trees.roots.size if schema.forest else 0
+        width = max(sum(field.slots for field in schema.fields), 2 * trees, cells_per_row)
+        self._rows_at_once = max(_CELLS_AT_ONCE // width, 16)
+        self._distinct: dict[str, list[tf.Tensor]] = {}
+        self.raw: dict[str, Any] = {}
+        placeholder = tf.compat.v1.placeholder
+        for column in self._columns:
+            if column.takes_numbers:
+                parts = [placeholder(tf.float64, [None])]
+            else:
+                parts = [placeholder(tf.string, []), *(placeholder(tf.int32, [None]) for _ in "ab")]
+            self._distinct[column.name] = parts
+            distinct = parts[0] if column.takes_numbers else tf.ensure_shape(unpack(*parts), [None])
+            shape = [None, column.slots] if column.multi_valued else [None]
+            self.raw[column.name] = Coded(distinct, placeholder(tf.int32, shape))
+            if column.has_values:
+                self.raw[column.name + VALUES_SUFFIX] = placeholder(tf.float32, shape)
+
+    def feeds(self, block: Block, decimal: Decimal | None) -> Iterator[tuple[slice, FeedDict]]:
+        """Yield runs of the block's rows, each with its feed."""
+        if not block.rows:
+            return
+        all_cells, shared = self._cells(block), {}
+        for column, cells in zip(self._columns, all_cells, strict=True):
+            distinct = self._distinct_values(column, cells, block, decimal)
+            shared |= zip(self._distinct[column.name], distinct, strict=True)
+            self._note_losses(column, cells, block)
+        for start in range(0, block.rows, self._rows_at_once):
+            rows, feed = slice(start, start + self._rows_at_once), dict(shared)
+            for column, cells in zip(self._columns, all_cells, strict=True):
+                if column.multi_valued or cells.lengths is not None:
+                    index, values = cells.padded(rows, column.slots)
+                    index = index if column.multi_valued else index[:, 0]
+                    if column.has_values:
+                        feed[self.raw[column.name + VALUES_SUFFIX]] = values
+                else:
+                    index = cells.index[rows]
+                feed[self.raw[column.name].index] = index
+            yield rows, feed
+
+    def _cells(self, block: Block) -> list[Cells]:
+        names = [column.name for column in self._columns]
+        if block.sparse:
+            found = {name: name for name in names if name in block.columns}
+        else:
+            found = match_names(names, block.columns)
+            if lacking := [name for name in names if name not in found]:
+                listed = ", ".join(f'"{name}"' for name in lacking[:5]) + ", ..." * (len(lacking) > 5)
+                raise InputError(
+                    f"{block.path} lacks columns that the model was trained on: {listed}. "
+                    "Add them, empty if unknown."
+                )
+        if not found:
+            self._notes.add(names[0], "absent, with every other column", np.ones(block.rows), block.place)
+        return [
+            cells_of(found[name], block.columns) if name in found else missing_cells(block.rows)
+            for name in names
+        ]
+
+    def _distinct_values(
+        self, column: Column, cells: Cells, block: Block, decimal: Decimal | None
+    ) -> tuple[Any, ...]:
+        if column.kind == "categorical":
+            return pack(cells.tokens)
+        distinct: tuple[Any, ...]
+        if column.takes_numbers:
+            numbers = parse_numbers(cells.tokens, column.name, decimal or column.decimal)
+            distinct, unreadable = (numbers.values,), numbers.unreadable
+        else:
+            layout = None if cells.storage == "time" else column.time_format
+            seconds, _ = parse_times(cells.tokens, column.name, layout)
+            distinct = pack(iso_text(seconds))
+            unreadable = np.isnan(seconds) & ~spells_missing(cells.tokens)
+        if unreadable.any():
+            rows = unreadable[cells.padded(slice(None), 1)[0][:, 0]]
+            what = f"not a {'finite number' if column.takes_numbers else 'time'}, so read as missing"
+            self._notes.add(column.name, what, rows, lambda row: _cell_at(block, cells, row))
+        return distinct
+
+    def _note_losses(self, column: Column, cells: Cells, block: Block) -> None:
+        if cells.lengths is not None:
+            what = f"list cut to its first {column.slots}, the longest in training"
+            self._notes.add(column.name, what, cells.lengths > column.slots, block.place)
+        if cells.values is not None and not column.has_values and (cells.values != 1).any():
+            rows = np.bincount(cells.each_entry(np.arange(block.rows)), cells.values != 1, block.rows)
+            what = "values read as 1, as training had no others"
+            self._notes.add(column.name, what, rows > 0, block.place)
+
+
+def _cell_at(block: Block, cells: Cells, row: int) -> str:
+    token: pa.StringScalar = cells.tokens[cells.padded(slice(row, row + 1), 1)[0].item()]
+    return f'{block.place(row)} ("{token.as_py()[:40]}")'
+
+
+class Encoder:
+    """Runs a function of the raw columns over blocks, in a graph and session of its own."""
+
+    def __init__(self, schema: Schema, notes: Notes, function: Callable[[Raw], Any]) -> None:
+        with tf.Graph().as_default(), tf.device("/cpu:0"):
+            self._feed = BlockFeed(schema, notes)
+            self._outputs = function(self._feed.raw)
+            self._session = tf.compat.v1.Session(config=session_config())
+            self._session.run(tf.compat.v1.tables_initializer())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._session.close()
+
+    def run(self, block: Block, decimal: Decimal | None) -> Iterator[tuple[slice, Any]]:
+        for rows, feed in self._feed.feeds(block, decimal):
+            yield rows, self._session.run(self._outputs, feed)
+
+
+def session_config() -> tf.compat.v1.ConfigProto:
+    """Graph optimisation takes longer than it saves on graphs of lookups and gathers."""
+    config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    return config

@@ -1,0 +1,137 @@
+"""Take a raw log to a schema and TFRecords: one pass counts, and a second encodes."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from feature_builder.errors import InputError
+from feature_builder.features import Raw, build_features
+from feature_builder.inference import Inferred, infer_schema
+from feature_builder.kinds import infer_kind
+from feature_builder.options import SchemaOptions
+from feature_builder.schema import Schema
+from input_fn.counting import Counted, Totals, count_log
+from input_fn.feed import Encoder, Notes
+from input_fn.prepared import Manifest, Prepared
+from input_fn.readers import match_names
+from input_fn.records import Records, RecordWriter, rows_per_shard
+from input_fn.split import Split
+
+
+@dataclasses.dataclass(frozen=True)
+class Preparation:
+    """One preparation of a log into a folder. `run` does all of its steps."""
+
+    split: Split
+    folder: Path
+    options: SchemaOptions = dataclasses.field(default_factory=SchemaOptions)
+    negative_rate: float = 1.0
+    seed: int = 0
+    threads: int = 1
+    readers: int = 1  # the shards divide evenly among this many
+    on_rows: Callable[[int], None] = lambda rows: None
+
+    def run(self) -> Prepared:
+        counted = self.count()
+        return self.write(self.infer(counted), counted.totals)
+
+    def count(self) -> Counted:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return count_log(
+            self.split, self.options, self.folder, threads=self.threads, on_rows=self.on_rows
+        )
+
+    def infer(self, counted: Counted, from_examples: bool = False) -> Inferred:
+        totals, counts, options = counted.totals, dict(counted.counts), counted.options
+        self._check_labels(totals)
+        # A counter that orders the rows says nothing of later ones; a clock time does.
+        for name in match_names([self.split.time] if self.split.time else [], counts).values():
+            wanted = name in (options.columns or ()) or name in options.features
+            if not wanted and infer_kind(name, counts[name], options.decimal)[0] != "timestamp":
+                del counts[name]
+        return infer_schema(
+            counts,
+            options,
+            rows=totals.train_rows,
+            clicks=totals.train_clicks,
+            min_count=counted.min_count,
+            from_examples=from_examples,
+        )
+
+    def write(self, inferred: Inferred, totals: Totals, in_order: bool = False) -> Prepared:
+        """Encode every row, count the training rows' ids, and save it all."""
+        schema, notes = inferred.schema, Notes()
+        train, valid, counts, skipped = self._encode(schema, totals, notes, in_order)
+        lines = notes.drain()
+        if skipped_valid := skipped - totals.skipped:
+            lines.append(f"skipped {skipped_valid:,} bad rows of --valid.")
+        manifest = Manifest(
+            train=train,
+            valid=valid,
+            totals=totals,
+            split=self.split.description,
+            columns=inferred.reports,
+            notes=lines,
+        )
+        counted_schema = dataclasses.replace(schema, counts=schema.counts + counts)
+        prepared = Prepared(counted_schema, manifest, self.folder)
+        prepared.save()
+        return prepared
+
+    def _encode(
+        self, schema: Schema, totals: Totals, notes: Notes, in_order: bool
+    ) -> tuple[Records, Records, np.ndarray, int]:
+        features, values = build_features(schema), schema.constant_values()
+        slots, counts, skipped = len(features.slot_fields), np.zeros(len(schema.counts)), 0
+        clicked = totals.train_clicked_lines
+        lines = clicked + (totals.train_lines - clicked) * self.negative_rate
+        rounds = math.ceil(lines / rows_per_shard(slots, values is None) / self.readers)
+        shards = None if in_order else rounds * self.readers
+        train = RecordWriter(self.folder / "train", slots, values, shards, self.seed)
+        valid = RecordWriter(self.folder / "valid", slots, values, None, self.seed)
+
+        def encode(raw: Raw) -> dict[str, object]:
+            encoded = features.encode(raw)
+            return {key: x for key, x in encoded.items() if key != "values" or values is None}
+
+        with Encoder(schema, notes, encode) as encoder:
+            for part in self.split.all_parts():
+                skipped += part.skipped
+                uses = {
+                    train: part.down_sampled(self.negative_rate, self.seed),
+                    valid: (part.labels, part.valid),
+                }
+                for run, encoded in encoder.run(part.block, self.split.log.decimal):
+                    for writer, (labels, weights) in uses.items():
+                        rows = encoded | {"labels": labels[run], "weights": weights[run]}
+                        if not (used := weights[run] > 0).all():
+                            rows = {key: array.compress(used, axis=0) for key, array in rows.items()}
+                        writer.add(rows)
+                        if writer is train:
+                            counts += _id_counts(rows, len(counts))
+                self.on_rows(part.block.rows)
+        return train.close(), valid.close(), counts, skipped
+
+    def _check_labels(self, totals: Totals) -> None:
+        log = self.split.log
+        where = ", ".join(log.source.paths) or "the frame"
+        if not totals.rows:
+            raise InputError(f"{where} has no usable rows ({totals.skipped:,} were skipped).")
+        if not 0 < totals.train_clicks < totals.train_rows:
+            which = "every" if totals.train_clicks else "no"
+            hint = f'--positive "{log.positive}"' if log.positive else "--label and --positive"
+            raise InputError(
+                f"{which} training row of {where} is a click, so there is nothing to learn. "
+                f"Check {hint}."
+            )
+
+
+def _id_counts(rows: dict[str, np.ndarray], size: int) -> np.ndarray:
+    ids, weights = rows["ids"], rows["weights"][:, np.newaxis]
+    if "values" not in rows and (weights == 1).all():
+        return np.bincount(ids.ravel(), minlength=size)
+    each = np.broadcast_to(weights * (rows.get("values", 1) != 0), ids.shape)
+    return np.bincount(ids.ravel(), each.ravel(), size)

@@ -1,0 +1,126 @@
+"""Write encoded rows to sharded TFRecords. Each record is one tf.Example of many rows."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from pydantic import BaseModel
+
+Rows = dict[str, np.ndarray]  # ids [B, S], labels [B], weights [B]; maybe values [B, S], margin [B]
+
+SHARD_BYTES = 16 << 20  # `input_fn` holds a few shards in memory
+MAX_OPEN_SHARDS = 128
+
+
+class Records(BaseModel, frozen=True):
+    """A set of shards, and how to read them."""
+
+    files: tuple[Path, ...]
+    file_rows: tuple[int, ...]
+    slots: int
+    arrays: tuple[str, ...]
+    values: tuple[float, ...] | None  # where every row has the same, they are not stored
+
+    @property
+    def rows(self) -> int:
+        return sum(self.file_rows)
+
+    def share(self, index: int, count: int) -> "Records":
+        """Return the shards that are one reader's among `count`."""
+        mine = {"files": self.files[index::count], "file_rows": self.file_rows[index::count]}
+        return self.model_copy(update=mine)
+
+    def under(self, folder: Path) -> "Records":
+        return self.model_copy(update={"files": tuple(folder / file.name for file in self.files)})
+
+
+def dtype_of(array: str) -> type:
+    return np.int32 if array == "ids" else np.float32
+
+
+class RecordWriter:
+    """Writes rows in order or, given `shards`, deals each row to a random one.
+
+    After dealing, reading the shards in any order and shuffling each in memory is a shuffle of the
+    whole log, however it was sorted.
+    """
+
+    def __init__(
+        self, stem: Path, slots: int, values: np.ndarray | None, shards: int | None, seed: int
+    ) -> None:
+        self._stem, self._slots, self._values, self._shards = stem, slots, values, shards
+        self._seed, self._random = seed, np.random.default_rng(seed)
+        # Chunks of a fixed size, so that the shards do not depend on how the log's files divide.
+        self._chunk_rows = rows_per_shard(slots, values is None)
+        self._pending: list[Rows] = []
+        self._arrays: tuple[str, ...] = ()
+        self._file_rows: dict[Path, int] = {}
+        self._writers: dict[Path, tf.io.TFRecordWriter] = {}
+
+    def add(self, rows: Rows) -> None:
+        self._pending.append(rows)
+        self._arrays = tuple(rows)
+        if sum(len(part["labels"]) for part in self._pending) >= self._chunk_rows:
+            self._flush(whole_chunks=True)
+
+    def close(self) -> Records:
+        self._flush(whole_chunks=False)
+        for writer in self._writers.values():
+            writer.close()
+        file_rows = dict(sorted(self._file_rows.items()))
+        if self._shards and self._shards > MAX_OPEN_SHARDS:
+            file_rows = dict(pair for path in file_rows for pair in self._deal_again(path))
+        return Records(
+            files=tuple(file_rows),
+            file_rows=tuple(file_rows.values()),
+            slots=self._slots,
+            arrays=self._arrays,
+            values=None if self._values is None else tuple(self._values.tolist()),
+        )
+
+    def _flush(self, whole_chunks: bool) -> None:
+        rows = {name: np.concatenate([p[name] for p in self._pending]) for name in self._arrays}
+        count = len(rows["labels"]) if rows else 0
+        end = count - count % self._chunk_rows if whole_chunks else count
+        for start in range(0, end, self._chunk_rows):
+            places = np.arange(start, min(start + self._chunk_rows, end))
+            if self._shards is None:
+                self._write(len(self._file_rows), rows, places).close()
+                continue
+            shards = self._random.permutation(min(self._shards, MAX_OPEN_SHARDS))
+            hands = np.array_split(self._random.permutation(places), len(shards))
+            for shard, hand in zip(shards, hands, strict=True):
+                if hand.size:
+                    self._write(shard, rows, np.sort(hand))
+        self._pending = [{name: array[end:] for name, array in rows.items()}]
+
+    def _write(self, shard: int, rows: Rows, places: np.ndarray) -> tf.io.TFRecordWriter:
+        path = self._stem.with_name(f"{self._stem.name}-{shard:05}.tfrecord")
+        if path not in self._writers:
+            self._writers[path] = tf.io.TFRecordWriter(str(path))
+        example = tf.train.Example()
+        for name, array in rows.items():
+            packed = array.take(places, axis=0).astype(dtype_of(name), copy=False).tobytes()
+            example.features.feature[name].bytes_list.value.append(packed)
+        self._writers[path].write(example.SerializeToString(deterministic=True))
+        self._file_rows[path] = self._file_rows.get(path, 0) + len(places)
+        return self._writers[path]
+
+    def _deal_again(self, path: Path) -> Iterator[tuple[Path, int]]:
+        shards = math.ceil((self._shards or 1) / MAX_OPEN_SHARDS)
+        writer = RecordWriter(path.with_suffix(""), self._slots, self._values, shards, self._seed)
+        for record in tf.compat.v1.io.tf_record_iterator(str(path)):
+            features, rows = tf.train.Example.FromString(record).features.feature, {}
+            for name in self._arrays:
+                array = np.frombuffer(features[name].bytes_list.value[0], dtype_of(name))
+                rows[name] = array.reshape(-1, self._slots) if name in ("ids", "values") else array
+            writer.add(rows)
+        records = writer.close()
+        path.unlink()
+        return zip(records.files, records.file_rows, strict=True)
+
+
+def rows_per_shard(slots: int, stores_values: bool) -> int:
+    return max(SHARD_BYTES // (4 * (slots * (1 + stores_values) + 2)), 1)

@@ -1,0 +1,132 @@
+"""Decide which rows train and which validate."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from feature_builder.errors import InputError
+from feature_builder.numbers import parse_numbers
+from feature_builder.times import iso_text, parse_times
+from input_fn.log import Labelled, Log, column_of
+from input_fn.source import Block
+
+_REPLAY_BYTES = 300 << 20  # a log this small is read once, and kept for the later passes
+_TIME_SAMPLE = 1_000_000
+
+
+@dataclass(frozen=True)
+class Part:
+    """A block, and the weight [B] of each row in each use."""
+
+    block: Block
+    labels: np.ndarray
+    train: np.ndarray
+    valid: np.ndarray
+    first_row: int
+    skipped: int
+
+    def down_sampled(self, rate: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return training labels and weights with only a share of the non-clicks."""
+        if rate == 1:
+            return self.labels, self.train
+        lucky = _uniform(self.first_row + np.arange(self.block.rows), seed + 1) < rate
+        # A summed row that holds clicks stays, and loses that share of its non-clicks.
+        share = np.where(self.labels > 0, self.labels + rate * (1 - self.labels), 1)
+        return self.labels / share, self.train * share * (lucky | (self.labels > 0))
+
+
+class Split:
+    """Without a validation log, holds out a share of the rows: at random, or the latest."""
+
+    def __init__(
+        self,
+        log: Log,
+        valid: Log | None = None,
+        *,
+        share: float = 0.1,
+        time: str | None = None,
+        time_format: str | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.log, self.time, self._valid, self._seed = log, time, valid, seed
+        self._replay: list[Labelled] | None = None
+        self._time_layout = time_format
+        self._share, self._cut = 0.0 if valid else share, np.inf
+        self.description = "Validating on --valid."
+        if time and self._share:
+            self._cut, shown = self._time_cut(time)
+            self.description = f'No --valid: holding out the latest rows, "{time}" from {shown} on.'
+        elif self._share:
+            self.description = f"No --valid: holding out {share:.0%} of the rows at random."
+
+    def training_log(self) -> Iterator[Part]:
+        first_row = 0
+        for rows in self._labelled():
+            valid = rows.weights * self._held_out(rows.block, first_row)
+            yield Part(rows.block, rows.labels, rows.weights - valid, valid, first_row, rows.skipped)
+            first_row += rows.block.rows
+
+    def all_parts(self) -> Iterator[Part]:
+        yield from self.training_log()
+        for rows in self._valid.labelled() if self._valid else ():
+            yield Part(rows.block, rows.labels, 0 * rows.weights, rows.weights, 0, rows.skipped)
+
+    def _labelled(self) -> Iterator[Labelled]:
+        if self._replay is not None:
+            yield from self._replay
+            return
+        kept, size = [], 0
+        for rows in self.log.labelled():
+            size += sum(column.nbytes for column in rows.block.columns.values())
+            kept = [*kept, rows] if size <= _REPLAY_BYTES else []
+            yield rows
+        self._replay = kept or None
+
+    def _held_out(self, block: Block, first_row: int) -> np.ndarray:
+        if not self._share or not block.rows:
+            return np.zeros(block.rows, bool)
+        if self.time:
+            return self._times(block, self.time)[0] >= self._cut
+        # One row from each run of 1/share rows, so a sorted or tiny log is split evenly too.
+        row = first_row + np.arange(block.rows)
+        run = np.floor(row * self._share)
+        first, last = np.ceil(run / self._share), np.ceil((run + 1) / self._share)
+        chosen = first + np.floor(_uniform(run, self._seed) * (last - first))
+        return row == np.where(run == 0, 1, chosen)
+
+    def _time_cut(self, name: str) -> tuple[float, str]:
+        sample, stride, first_row, dates = np.zeros(0), 1, 0, False
+        for rows in self._labelled():
+            if rows.block.rows:
+                times, dates = self._times(rows.block, name)
+                sample = np.concatenate([sample, times[-first_row % stride :: stride]])
+                first_row += rows.block.rows
+            if len(sample) > _TIME_SAMPLE:
+                sample, stride = sample[::2], stride * 2
+        later = sample[sample > sample.min()]
+        if not later.size:
+            raise InputError(f'--time "{name}" has one value, so no row is later. Pass --valid.')
+        cut = max(np.quantile(sample, 1 - self._share, method="higher"), later.min())
+        return cut, str(iso_text(np.array([cut]))[0]) if dates else f"{cut:.15g}"
+
+    def _times(self, block: Block, name: str) -> tuple[np.ndarray, bool]:
+        """Return each row's time, and whether the column holds dates rather than numbers."""
+        cells = column_of(block, name, "--time")
+        times = parse_numbers(cells.tokens, name, self.log.decimal).values
+        if dates := bool(np.isnan(times).all()):
+            times, self._time_layout = parse_times(cells.tokens, name, self._time_layout)
+        times = times[cells.index]
+        if np.isnan(times).any():
+            row = int(np.isnan(times).argmax())
+            token = cells.tokens[cells.index[row]]
+            raise InputError(f'{block.place(row)}: --time "{name}" is "{token}", not a date or number.')
+        return times, dates
+
+
+def _uniform(numbers: np.ndarray, seed: int) -> np.ndarray:
+    """Hash row numbers to [0, 1), so that a row's lot does not depend on how files divide."""
+    x = numbers.astype(np.uint64) + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    for shift, odd in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64's mixer
+        x = (x ^ (x >> np.uint64(shift))) * np.uint64(odd)
+    return (x >> np.uint64(11)) / 2.0**53

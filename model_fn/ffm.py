@@ -1,0 +1,61 @@
+"""Field-aware factorization machine (Juan, Zhuang, Chin and Lin, RecSys 2016)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from model_fn import head, lr
+from model_fn.batch import Batch, Features, Params
+
+
+def interaction(vx: tf.Tensor, slot_fields: Sequence[int]) -> tf.Tensor:
+    """Take each slot's v_i x_i [B, S, F K] to the interaction [B], in O(S F K) a row.
+
+    With t[f, g] the sum of v[i, g] x_i over the slots i of field f,
+
+        sum_{i<j} <v[i, field(j)], v[j, field(i)]> x_i x_j
+            = 1/2 * (sum_{f,g} <t[f, g], t[g, f]> - sum_i |v[i, field(i)] x_i|^2)
+    """
+    slots, fields = len(slot_fields), slot_fields[-1] + 1
+    factors = vx.shape[2] // fields
+    if slots == fields:
+        # A field's only slot has no partner inside it, so the diagonal drops out.
+        return _half_mirrored_sum(vx, np.kron(1 - np.eye(fields), np.ones(factors)))
+    slot_in_field = np.eye(fields, dtype=np.float32)[:, list(slot_fields)]  # [F, S]
+    towards_own = np.repeat(slot_in_field.T, factors, axis=1)  # [S, F K]
+    self_pairs = tf.reduce_sum(tf.square(vx * towards_own), axis=[1, 2])
+    t = tf.matmul(slot_in_field, vx)
+    return _half_mirrored_sum(t, np.ones(t.shape[1:])) - 0.5 * self_pairs
+
+
+def _half_mirrored_sum(t: tf.Tensor, mask: np.ndarray) -> tf.Tensor:
+    """Return 1/2 sum_{f,g} mask[f, g] <t[f, g], t[g, f]> of t [B, F, F K], for a symmetric mask."""
+    _, fields, width = t.shape
+    by_pair = tf.reshape(t, [-1, fields, fields, width // fields])
+    mirrored = tf.reshape(tf.transpose(by_pair, [0, 2, 1, 3]), [-1, fields, width])
+    # The gradient is the mirrored tensor itself. Holding it constant spares a second transpose,
+    # and gives twice the sum: the other half is taken off as a constant.
+    whole = tf.reduce_sum(t * tf.stop_gradient(mirrored * mask.astype(np.float32)), axis=[1, 2])
+    return whole - 0.5 * tf.stop_gradient(whole)
+
+
+def logit_terms(
+    ids: tf.Tensor, values: tf.Tensor, *, w: tf.Tensor, v: tf.Tensor, slot_fields: Sequence[int]
+) -> head.Terms:
+    """As `lr.logit_terms`, with v [N, F K]: each id's K factors towards each of the F fields."""
+    vx = tf.gather(v, ids) * values[:, :, tf.newaxis]
+    vx = tf.ensure_shape(vx, [None, len(slot_fields), v.shape[1]])
+    return lr.logit_terms(ids, values, w=w) | {"interaction": interaction(vx, slot_fields)}
+
+
+def model_fn(features: Features, labels: tf.Tensor, mode: str, params: Params) -> tf.estimator.EstimatorSpec:
+    batch = Batch(features, labels, mode, params)
+    w = batch.linear_weights()
+    v = batch.vectors("v", batch.layout.field_count * batch.settings.factor_dim)
+    if batch.fused:
+        return head.fused_spec(batch, "ffm", w, v)
+    terms = logit_terms(
+        batch.touched.index, batch.values, w=w.rows, v=v.rows, slot_fields=batch.layout.slot_fields
+    )
+    return head.spec(batch, terms, [w, v])

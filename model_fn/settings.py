@@ -1,0 +1,49 @@
+"""What a `model_fn` is told besides the id layout. Nothing here imports TensorFlow."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+Optimizer = Literal[
+    "adagrad", "ftrl", "adam", "per-coordinate", "per-weight-sqrt", "per-weight", "global", "constant"
+]
+
+
+class Output(BaseModel, frozen=True):
+    """The last steps from the learned logit to the served one, fitted on validation rows."""
+
+    model_weight: float = 1.0
+    margin_weight: float = 0.0  # of the trees' own logit
+    shift: float = 0.0
+    # Calibration: a rising line through these (logit, calibrated logit), of slope 1 beyond them.
+    knots: tuple[tuple[float, float], ...] = ()
+
+
+class Settings(BaseModel, frozen=True, extra="forbid"):
+    """See docs/models.md for the objective that these enter."""
+
+    factor_dim: int = 4
+    init_scale: float = 0.1  # the standard deviation of the vectors' start
+    regions: int = 12
+    pair_buckets: int = 1 << 20
+
+    optimizer: Optimizer = "adagrad"
+    learning_rate: float = 0.2  # of vectors and pair weights
+    linear_rate: float = 0.2  # of the bias and the linear weights
+    accumulator: float = 0.1  # AdaGrad's start
+    batch_size: int = 1024  # rows in one update; only the fused kernel divides a larger batch
+
+    l2: float = 1.0  # on vectors and pair weights
+    l2_power: float = 0.0  # an id's L2 grows as its count to this power
+    linear_l2: float = 1.0
+    linear_l2_power: float = 0.0
+    leaf_l2_ratio: float = 1.0  # multiplies both on tree leaves
+    l1: float = 0.0
+    l21: float = 0.0
+
+    negative_rate: float = 1.0  # the share of non-clicks in the training input
+    output: Output = Output()
+
+    seed: int = 0
+    threads: int = 1
+    fused: bool = False  # use the C++ ops, where the model and optimizer have them
