@@ -12,7 +12,15 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 SOURCES = Path("model_fn/kernels/src")
-FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-math-errno", "-ffp-contract=fast"]
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    "-DNDEBUG",
+    "-fno-wrapv",
+    "-fno-math-errno",
+    "-ffp-contract=fast",
+]
 
 
 def tensorflow_flags() -> tuple[list[str], list[str]]:

@@ -129,12 +129,12 @@ def reference(case: Case, arrays: Arrays, batch_size: int) -> Arrays:
 class Rig:
     """A session that holds the variables, in which to run either op."""
 
-    def __init__(self, case: Case, arrays: Arrays, *, pool_threads: int = 0) -> None:
+    def __init__(self, case: Case, arrays: Arrays) -> None:
         self.case = case
         self.arrays = arrays
         self.variables = {name: tf.Variable(arrays[name]) for name in [*TRAINED, "penalties"]}
         self.reads = {name: self.variables[name].read_value() for name in TRAINED}
-        config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=pool_threads)
+        config = tf.compat.v1.ConfigProto()
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         self.session = tf.compat.v1.Session(config=config)
         self.reset()
@@ -220,7 +220,7 @@ def test_unavailable_says_why(
 @needs_ops
 def test_instruction_sets_run_from_best_to_portable() -> None:
     assert kernels.instruction_set() == INSTRUCTION_SETS[0]
-    assert INSTRUCTION_SETS == ["avx512", "avx2", "portable"][-len(INSTRUCTION_SETS) :]
+    assert " ".join(INSTRUCTION_SETS) in ("avx512 avx2 portable", "avx2 portable", "portable")
 
 
 @needs_ops
@@ -260,9 +260,9 @@ def test_large_cases_are_really_shared(case: Case) -> None:
 
 
 @needs_ops
-def test_more_threads_than_the_pool_has() -> None:
+def test_more_threads_than_cores() -> None:
     case = LARGE_CASES[-1]
-    rig = Rig(case, make_arrays(case), pool_threads=1)
+    rig = Rig(case, make_arrays(case))
     alone = rig.train(threads=1)
     rig.reset()
     assert_close(rig.train(threads=64), alone)

@@ -71,19 +71,24 @@ void Trainer::train(const Machine& machine, const Model& model, const Adagrad& a
   const int shares = count_shares(machine, model, rows, batch_size);
   const auto workers = make_workers(machine, model, shares);
   reserve(model, batch_size, shares);
-  if (model.v != table_on_huge_pages_) {
-    move_to_huge_pages(model.v, model.ids * model.width * sizeof(float));
-    move_to_huge_pages(adagrad.v_accumulator, model.ids * model.width * sizeof(float));
-    table_on_huge_pages_ = model.v;
+  if (model.w != w_when_moved_) {
+    for (float* table : {model.w, adagrad.w_accumulator}) {
+      move_to_huge_pages(table, model.ids * sizeof(float));
+    }
+    for (float* table : {model.v, adagrad.v_accumulator}) {
+      move_to_huge_pages(table, model.ids * model.width * sizeof(float));
+    }
+    w_when_moved_ = model.w;
   }
 
-  // A step is two phases: the model is only read in the first, and only written in the second.
+  // A step is two phases: gradients by rows, then the update by ids.
   const int64_t steps = (rows.count + batch_size - 1) / batch_size;
   run_phases(2 * steps, shares, machine.spawn, [&](int64_t phase, int share) {
     if (phase % 2 == 0) {
       const int64_t begin = phase / 2 * batch_size;
       const Range batch{begin, std::min(begin + batch_size, rows.count)};
-      workers[share]->accumulate(rows, batch.part(share, shares), scores, gradients_[share]);
+      workers[share]->accumulate(adagrad, rows, batch, batch.part(share, shares), scores,
+                                 gradients_[share], timelines_[share]);
     } else {
       workers[share]->update(adagrad, gradients_, share);
     }
@@ -93,15 +98,20 @@ void Trainer::train(const Machine& machine, const Model& model, const Adagrad& a
 void Trainer::reserve(const Model& model, int64_t batch_size, int shares) {
   // After merging, one share may hold every id of the mini-batch.
   const int64_t capacity = std::min(model.ids, batch_size * model.slots);
-  if (model.ids != ids_ || model.width != width_ || capacity > capacity_) {
-    gradients_.clear();
-    ids_ = model.ids;
-    width_ = model.width;
-    capacity_ = capacity;
+  const size_t count = shares;
+  const bool same_shape = model.ids == ids_ && model.width == width_ && count == gradients_.size();
+  if (same_shape && capacity <= capacity_) return;
+
+  gradients_.clear();
+  timelines_.clear();
+  capacity_ = 0;  // until every allocation has succeeded
+  for (int share = 0; share < shares; ++share) {
+    gradients_.emplace_back(model.ids, model.width, capacity);
+    timelines_.emplace_back(model.ids, capacity);
   }
-  const size_t wanted = shares;
-  while (gradients_.size() > wanted) gradients_.pop_back();
-  while (gradients_.size() < wanted) gradients_.emplace_back(ids_, width_, capacity_);
+  ids_ = model.ids;
+  width_ = model.width;
+  capacity_ = capacity;
 }
 
 }  // namespace ctr

@@ -8,6 +8,7 @@
 #include "gradients.h"
 #include "phases.h"
 #include "problem.h"
+#include "timeline.h"
 #include "worker.h"
 
 namespace ctr {
@@ -43,11 +44,13 @@ class Trainer {
  private:
   void reserve(const Model& model, int64_t batch_size, int shares);
 
-  std::vector<Gradients> gradients_;  // one for each share
+  // One of each for every share.
+  std::vector<Gradients> gradients_;
+  std::vector<Timeline> timelines_;
   int64_t ids_ = 0;
   int64_t width_ = 0;
   int64_t capacity_ = 0;
-  const float* table_on_huge_pages_ = nullptr;
+  const float* w_when_moved_ = nullptr;  // tells whether the tables are on huge pages yet
 };
 
 }  // namespace ctr

@@ -34,6 +34,10 @@ class alignas(kLineBytes) Gradients {
     float* rows;
     int64_t stride;
     int64_t end;
+    int32_t* spares;  // a stack of released entries
+    int64_t spare_count;
+
+    float* row(int64_t entry) const { return rows + entry * stride; }
 
     // Written without branches: whether an id is new cannot be predicted.
     Row add(int32_t id, Sums terms) {
@@ -44,12 +48,33 @@ class alignas(kLineBytes) Gradients {
       ids[end] = id;
       end += is_new;
       sums[entry] += terms;
-      return {rows + known * stride, rows + entry * stride};
+      return {row(known), row(entry)};
+    }
+
+    // As add, but a new id takes the entry released last, which is still in the cache.
+    Row add_reusing(int32_t id, Sums terms) {
+      if (spare_count == 0) return add(id, terms);
+      const int64_t known = entry_of[id];
+      const int64_t is_new = known == 0;
+      const int64_t entry = known | (spares[spare_count - 1] & -is_new);
+      entry_of[id] = entry;
+      ids[entry] = id;
+      spare_count -= is_new;
+      sums[entry] += terms;
+      return {row(known), row(entry)};
+    }
+
+    void release(int32_t entry) {
+      entry_of[ids[entry]] = 0;
+      ids[entry] = kReleased;
+      sums[entry] = Sums{};
+      spares[spare_count++] = entry;
     }
   };
 
   // Entry 0 stands for "none", and its row stays zero.
   static constexpr int64_t kFirst = 1;
+  static constexpr int32_t kReleased = -1;  // in place of an id
 
   Gradients(int64_t ids, int64_t width, int64_t capacity)
       : stride_(round_up(width, kLineFloats)),
@@ -57,15 +82,19 @@ class alignas(kLineBytes) Gradients {
         ids_(kFirst + capacity + 1),
         sums_(kFirst + capacity),
         rows_((kFirst + capacity) * stride_),
+        spares_(capacity),
         selection_(capacity + 1) {}
 
   Writer open() const {
-    return {entry_of_.data(), ids_.data(), sums_.data(), rows_.data(), stride_, end_};
+    return {entry_of_.data(), ids_.data(), sums_.data(),   rows_.data(),
+            stride_,          end_,        spares_.data(), 0};
   }
   void close(const Writer& writer) { end_ = writer.end; }
 
   void clear() {
-    for (int64_t entry = kFirst; entry < end_; ++entry) entry_of_[ids_[entry]] = 0;
+    for (int64_t entry = kFirst; entry < end_; ++entry) {
+      if (ids_[entry] != kReleased) entry_of_[ids_[entry]] = 0;
+    }
     std::fill(&sums_[kFirst], &sums_[end_], Sums{});
     end_ = kFirst;
   }
@@ -92,6 +121,7 @@ class alignas(kLineBytes) Gradients {
   Buffer<int32_t> ids_;
   Buffer<Sums> sums_;
   Buffer<float> rows_;
+  Buffer<int32_t> spares_;
   Buffer<int32_t> selection_;
   int64_t published_end_ = kFirst;
   double bias_gradient_ = 0;

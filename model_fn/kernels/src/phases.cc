@@ -13,7 +13,7 @@ namespace ctr {
 namespace {
 
 // Long enough to cover the usual gap between two shares, since waking a thread costs as much.
-constexpr std::chrono::microseconds kPatience{100};
+constexpr std::chrono::microseconds kPatience{50};
 
 class Progress {
  public:

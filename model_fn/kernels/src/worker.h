@@ -6,6 +6,7 @@
 
 #include "gradients.h"
 #include "problem.h"
+#include "timeline.h"
 
 namespace ctr {
 
@@ -16,9 +17,10 @@ class alignas(kLineBytes) Worker {
 
   virtual void score(const Rows& rows, Range range, const Scores& scores) = 0;
 
-  // Scores the rows, and replaces the contents of `gradients` with theirs.
-  virtual void accumulate(const Rows& rows, Range range, const Scores& scores,
-                          Gradients& gradients) = 0;
+  // Scores `range`, this share's part of `batch`, and replaces the contents of `gradients`.
+  // It may already update ids that no other share has.
+  virtual void accumulate(const Adagrad& adagrad, const Rows& rows, Range batch, Range range,
+                          const Scores& scores, Gradients& gradients, Timeline& timeline) = 0;
 
   // Totals every share's gradients for the ids that this share owns, and updates those ids.
   virtual void update(const Adagrad& adagrad, std::vector<Gradients>& gradients, int share) = 0;

@@ -15,13 +15,14 @@ inline int64_t select_owned(const Gradients& gradients, int64_t end, int share, 
   int64_t count = 0;
   for (int64_t entry = Gradients::kFirst; entry < end; ++entry) {
     entries[count] = entry;
-    count += owner(gradients.id(entry), shares) == share;
+    const int32_t id = gradients.id(entry);
+    count += (id != Gradients::kReleased) & (owner(id, shares) == share);
   }
   return count;
 }
 
 // How many entries ahead to prefetch, so that about the same number of lines is on its way.
-inline int64_t lookahead(int64_t width) { return 2 + 256 / (width + kLineFloats); }
+inline int64_t lookahead(int64_t width) { return 2 + 512 / (width + kLineFloats); }
 
 inline void merge(const Gradients& from, Gradients& into, int share, int shares, int64_t width) {
   int32_t* entries = into.selection();
@@ -29,7 +30,7 @@ inline void merge(const Gradients& from, Gradients& into, int share, int shares,
   const int64_t ahead = lookahead(width);
   Gradients::Writer writer = into.open();
   for (int64_t i = 0; i < count; ++i) {
-    if (i + ahead < count) prefetch(from.row(entries[i + ahead]), width);
+    if (width > 0 && i + ahead < count) prefetch(from.row(entries[i + ahead]), width);
     const int32_t entry = entries[i];
     add_scaled(writer.add(from.id(entry), from.sums(entry)), 1, from.row(entry), writer.stride);
   }
@@ -53,6 +54,23 @@ inline void step(float* parameters, float* accumulators, const float* partial, f
   });
 }
 
+[[gnu::always_inline]] inline void update_id(const Model& model, const Adagrad& adagrad, int64_t id,
+                                             Sums sums, const float* v_gradient) {
+  const float* penalties = adagrad.penalties + 2 * id;
+  const float w_gradient = sums[kWGradient] + sums[kMass] * penalties[0] * model.w[id];
+  step(model.w[id], adagrad.w_accumulator[id], w_gradient, adagrad.linear_rate);
+  if (model.width == 0) return;
+  step(model.v + id * model.width, adagrad.v_accumulator + id * model.width, v_gradient,
+       sums[kMass] * penalties[1] - sums[kSelfPairs], adagrad.factor_rate, model.width);
+}
+
+[[gnu::always_inline]] inline void prefetch_scalars(const Model& model, const Adagrad& adagrad,
+                                                    int64_t id) {
+  __builtin_prefetch(model.w + id);
+  __builtin_prefetch(adagrad.w_accumulator + id);
+  __builtin_prefetch(adagrad.penalties + 2 * id);
+}
+
 inline void update_ids(const Model model, const Adagrad adagrad, Gradients& gradients, int share,
                        int shares) {
   int32_t* entries = gradients.selection();
@@ -60,21 +78,17 @@ inline void update_ids(const Model model, const Adagrad adagrad, Gradients& grad
   const int64_t width = model.width;
   const int64_t ahead = lookahead(width);
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t id = gradients.id(entries[i]);
-    const Sums sums = gradients.sums(entries[i]);
-    const float* penalties = adagrad.penalties + 2 * id;
-    const float w_gradient = sums[kWGradient] + sums[kMass] * penalties[0] * model.w[id];
-    step(model.w[id], adagrad.w_accumulator[id], w_gradient, adagrad.linear_rate);
-    if (width == 0) continue;
-
     if (i + ahead < count) {
       const int64_t next = gradients.id(entries[i + ahead]);
-      prefetch(model.v + next * width, width);
-      prefetch(adagrad.v_accumulator + next * width, width);
-      prefetch(gradients.row(entries[i + ahead]), width);
+      prefetch_scalars(model, adagrad, next);
+      if (width > 0) {
+        prefetch(model.v + next * width, width);
+        prefetch(adagrad.v_accumulator + next * width, width);
+        prefetch(gradients.row(entries[i + ahead]), width);
+      }
     }
-    step(model.v + id * width, adagrad.v_accumulator + id * width, gradients.row(entries[i]),
-         sums[kMass] * penalties[1] - sums[kSelfPairs], adagrad.factor_rate, width);
+    const int32_t entry = entries[i];
+    update_id(model, adagrad, gradients.id(entry), gradients.sums(entry), gradients.row(entry));
   }
 }
 

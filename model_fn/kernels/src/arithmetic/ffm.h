@@ -3,8 +3,9 @@
 //   interaction = sum_{a > b} <p[a][b], p[b][a]> + the pairs inside each field
 //   by v[i][b]  = x_i p[b][a], for slot i in field a and b != a
 //
-// So both need p transposed. That is done in registers, a tile of kTile x kTile blocks at a time.
-// A field with one slot needs no sum: its row of p is a row of v, scaled as it is read.
+// So both need the mirror of p: its transpose, with zeros on the diagonal. That is made in
+// registers, a tile of kTile x kTile blocks at a time. A field with one slot needs no sum: its row
+// of p is a row of v, scaled as it is read.
 #pragma once
 
 #include "lr.h"
@@ -13,6 +14,8 @@
 template <int kTile>
 class Ffm {
  public:
+  static constexpr bool kUpdatesEarly = true;
+
   explicit Ffm(const Model& model)
       : v_(model.v),
         width_(model.width),
@@ -21,7 +24,7 @@ class Ffm {
         k_(width_ / field_count_),
         fields_(round_up(field_count_, kTile)),
         field_sums_(field_count_ * stride_),
-        field_gradients_(kTile * stride_),
+        mirror_(round_up(field_count_, kTile) * stride_),
         zeros_(stride_) {
     for (int j = 0; j < kTile; ++j) {
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -30,31 +33,29 @@ class Ffm {
     }
   }
 
-  float interaction(const Row& row) {
+  template <bool kTraining, typename Meanwhile>
+  float interaction(const Row& row, Meanwhile meanwhile) {
     const float inside_fields = sum_to_fields(row);
     Vec total{};
-    for (int a = 0; a < field_count_; a += kTile) {
-      for_each_column(a, [&](int64_t at, Mask mask) { total += pairs_up_to(a, at, mask); });
+    for (int64_t a = 0; a < field_count_; a += kTile) {
+      meanwhile();
+      total += sweep<kTraining>(a);
     }
     return sum(total) + inside_fields;
   }
 
-  void add_gradients(const Row& row, float slope, float weight, Gradients::Writer& gradients) {
-    for (int a = 0; a < field_count_; a += kTile) {
-      // A lone slot takes its gradient directly. Several share one, which is spread afterwards.
-      Gradients::Row targets[kTile];
-      float scales[kTile];
-      for (int j = 0; j < kTile; ++j) {
-        const Field& field = fields_[a + j];
-        scales[j] = slope * field.scale;
-        targets[j] = field.size == 1 ? gradients.add(row.ids[field.first],
-                                                     linear_sums(field.scale, slope, weight))
-                                     : Gradients::Row{zeros_.data(), &field_gradients_[j * stride_]};
-      }
-      for_each_column(a, [&](int64_t at, Mask mask) { add_mirrors(a, at, mask, scales, targets); });
-      for (int j = 0; j < kTile; ++j) {
-        if (fields_[a + j].size > 1) spread(row, a + j, targets[j].after, slope, weight, gradients);
-      }
+  template <typename Meanwhile>
+  void add_gradients(const Row& row, float slope, float weight, Gradients::Writer& gradients,
+                     Meanwhile meanwhile) {
+    const int64_t stride = stride_;
+    const float* mirror = mirror_.data();
+    for (int64_t i = 0; i < row.size; ++i) {
+      if (i % 4 == 0) meanwhile();
+      const int a = row.fields[i];
+      const float x = row.values[i];
+      const auto gradient = gradients.add_reusing(row.ids[i], linear_sums(x, slope, weight));
+      add_scaled(gradient, slope * x, mirror + a * stride, stride);
+      if (fields_[a].size > 1) add_inside_field(a, v_ + row.ids[i] * width_, x, slope, gradient);
     }
   }
 
@@ -62,130 +63,127 @@ class Ffm {
   struct Field {
     const float* p;  // its row of p, once multiplied by scale
     float scale;
-    int first;  // its slots in the row
-    int size;
+    int size;  // its slots in the row
   };
+
+  using Tile = Vec[kTile];
 
   int64_t k() const { return kTile > 1 ? kLanes / kTile : k_; }
 
-  // Calls body(offset, mask) for each vector across the blocks of the tile that starts at field a.
-  template <typename Body>
-  [[gnu::always_inline]] void for_each_column(int a, Body body) const {
+  // Reads the kTile rows of p from `a` on. Writes them into the mirror, and returns the pairs that
+  // these fields form with earlier fields and with each other. Scoring needs only half the mirror.
+  template <bool kTraining>
+  Vec sweep(int64_t a) {
+    // Locals, so that the stores below do not force them to be read again.
+    const int64_t stride = stride_, k = this->k(), fields = field_count_;
+    float* const mirror = mirror_.data();
+    Field from[kTile];
+    std::copy_n(&fields_[a], kTile, from);
+    Tile pairs = {}, tile;
+
+    const auto read = [&](int64_t at, Mask mask) {
+      for (int j = 0; j < kTile; ++j) tile[j] = from[j].scale * load(from[j].p + at, mask);
+    };
+    const auto pair_with_mirror = [&](int64_t at, Mask mask, float share) {
+      for (int j = 0; j < kTile; ++j) {
+        pairs[j] += share * tile[j] * load(mirror + (a + j) * stride + at, mask);
+      }
+    };
+    const auto write_mirror = [&](int64_t b, int64_t at, Mask mask) {
+      if constexpr (kTile > 1) transpose(tile);
+      for (int j = 0; j < kTile; ++j) store(mirror + (b + j) * stride + a * k + at, tile[j], mask);
+    };
+
     if constexpr (kTile == 1) {
-      for_each_vector(k_, body);
+      for (int64_t b = 0; b < fields; ++b) {
+        if (b == a) continue;
+        for_each_vector(k, [&](int64_t at, Mask mask) {
+          read(b * k + at, mask);
+          if (b < a) pair_with_mirror(b * k + at, mask, 1);
+          if (b > a || kTraining) write_mirror(b, at, mask);
+        });
+      }
     } else {
-      body(0, first_lanes(width_ - a * k()));
-    }
-  }
-
-  // Block j' of tile[j] becomes p[b + j'][a + j].
-  [[gnu::always_inline]] void load_mirror(int a, int b, int64_t at, Mask mask,
-                                          Vec (&tile)[kTile]) const {
-    for (int j = 0; j < kTile; ++j) {
-      tile[j] = fields_[b + j].scale * load(fields_[b + j].p + a * k() + at, mask);
-    }
-    if constexpr (kTile > 1) transpose(tile);
-    if (a == b) {
+      const Mask all = first_lanes(kLanes);  // the mirror is padded to whole tiles; v is not
+      int64_t b = 0;
+      for (; b < a; b += kTile) {
+        read(b * k, all);
+        pair_with_mirror(b * k, all, 1);
+        if (kTraining) write_mirror(b, 0, all);
+      }
+      const Mask diagonal = first_lanes((fields - a) * k);
+      read(a * k, diagonal);
       for (int j = 0; j < kTile; ++j) tile[j] *= off_diagonal_[j];
-    }
-  }
-
-  // The pairs that the fields of tile a form with each other and with all earlier fields.
-  [[gnu::always_inline]] Vec pairs_up_to(int a, int64_t at, Mask mask) const {
-    Vec sums[kTile] = {}, tile[kTile];
-    for (int b = 0; b < a; b += kTile) {
-      load_mirror(a, b, at, mask, tile);
-      for (int j = 0; j < kTile; ++j) {
-        const float* p = fields_[a + j].p + b * k() + at;
-        sums[j] += tile[j] * (kTile > 1 ? load(p) : load(p, mask));
+      write_mirror(a, 0, all);
+      read(a * k, diagonal);
+      pair_with_mirror(a * k, all, 0.5f);  // this tile holds each of its pairs twice
+      for (b += kTile; b + kTile <= fields; b += kTile) {
+        read(b * k, all);
+        write_mirror(b, 0, all);
+      }
+      if (b < fields) {
+        read(b * k, first_lanes((fields - b) * k));
+        write_mirror(b, 0, all);
       }
     }
-    if constexpr (kTile > 1) {
-      load_mirror(a, a, at, mask, tile);  // holds each pair twice
-      for (int j = 0; j < kTile; ++j) {
-        sums[j] += 0.5f * tile[j] * load(fields_[a + j].p + a * k(), mask);
-      }
-    }
-    Vec total{};
-    for (int j = 0; j < kTile; ++j) total += fields_[a + j].scale * sums[j];
-    return total;
-  }
-
-  // Adds scales[j] * p[b][a + j] to block b of targets[j], for every other field b.
-  [[gnu::always_inline]] void add_mirrors(int a, int64_t at, Mask mask, const float (&scales)[kTile],
-                                          const Gradients::Row (&targets)[kTile]) const {
-    const Mask target_mask = kTile > 1 ? first_lanes(kLanes) : mask;  // targets are padded
-    for (int b = 0; b < field_count_; b += kTile) {
-      Vec tile[kTile];
-      load_mirror(a, b, at, mask, tile);
-      const int64_t offset = b * k() + at;
-      for (int j = 0; j < kTile; ++j) {
-        const Vec before = load(targets[j].before + offset, target_mask);
-        store(targets[j].after + offset, before + scales[j] * tile[j], target_mask);
-      }
-    }
+    for (int j = 1; j < kTile; ++j) pairs[0] += pairs[j];
+    return pairs[0];
   }
 
   // Fills fields_, and returns the pairs inside fields.
   float sum_to_fields(const Row& row) {
     float inside_fields = 0;
-    for (int a = 0, i = 0; a < round_up(field_count_, kTile); ++a) {
-      const int first = i;
-      while (i < row.size && row.fields[i] == a) ++i;
-      if (i - first == 1) {
-        fields_[a] = {v_ + row.ids[first] * width_, row.values[first], first, 1};
-      } else if (i == first) {
-        fields_[a] = {zeros_.data(), 0, first, 0};
+    int64_t end = 0;
+    for (int64_t a = 0, count = round_up(field_count_, kTile); a < count; ++a) {
+      const int64_t begin = end;
+      while (end < row.size && row.fields[end] == a) ++end;
+      const int size = end - begin;
+      if (size == 1) {
+        fields_[a] = {v_ + row.ids[begin] * width_, row.values[begin], size};
+      } else if (size == 0) {
+        fields_[a] = {zeros_.data(), 0, size};
       } else {
-        fields_[a] = {&field_sums_[a * stride_], 1, first, i - first};
-        inside_fields += sum_slots(row, a);
+        fields_[a] = {&field_sums_[a * stride_], 1, size};
+        inside_fields += sum_slots(row, {begin, end}, a);
       }
     }
     return inside_fields;
   }
 
   // Sums p[a], pairing each slot with those already in the sum.
-  float sum_slots(const Row& row, int a) {
-    const Field& field = fields_[a];
+  float sum_slots(const Row& row, Range slots, int64_t a) {
     float* p = &field_sums_[a * stride_];
     const float* so_far = zeros_.data();
     Vec pairs{};
-    for (int i = field.first; i < field.first + field.size; ++i, so_far = p) {
+    for (int64_t i = slots.begin; i < slots.end; ++i, so_far = p) {
+      const float x = row.values[i];
       const float* v = v_ + row.ids[i] * width_;
       for_each_vector(k(), [&](int64_t at, Mask mask) {
-        pairs += row.values[i] * load(v + a * k() + at, mask) * load(so_far + a * k() + at, mask);
+        pairs += x * load(v + a * k() + at, mask) * load(so_far + a * k() + at, mask);
       });
-      add_scaled({so_far, p}, row.values[i], v, width_);
+      add_scaled({so_far, p}, x, v, width_);
     }
     return sum(pairs);
   }
 
-  // Gives each slot of field a its part of the field's gradient, and that of its pairs inside it.
-  void spread(const Row& row, int a, const float* field_gradient, float slope, float weight,
-              Gradients::Writer& gradients) const {
-    const Field& field = fields_[a];
-    const int64_t own = a * k();
-    for (int i = field.first; i < field.first + field.size; ++i) {
-      const float x = row.values[i];
-      const float* v = v_ + row.ids[i] * width_;
-      const Gradients::Row target = gradients.add(row.ids[i], linear_sums(x, slope, weight));
-      add_scaled(target, x, field_gradient, stride_);
-      for_each_vector(k(), [&](int64_t at, Mask mask) {
-        const Vec others = load(field.p + own + at, mask) - x * load(v + own + at, mask);
-        float* gradient = target.after + own + at;
-        store(gradient, load(gradient, mask) + slope * x * others, mask);
-      });
-    }
+  // Adds to block a of a slot's gradient its pairs with the other slots of field a.
+  void add_inside_field(int64_t a, const float* v, float x, float slope,
+                        Gradients::Row gradient) const {
+    for_each_vector(k(), [&](int64_t offset, Mask mask) {
+      const int64_t at = a * k() + offset;
+      const Vec others = load(fields_[a].p + at, mask) - x * load(v + at, mask);
+      store(gradient.after + at, load(gradient.after + at, mask) + slope * x * others, mask);
+    });
   }
 
   const float* const v_;
   const int64_t width_;
   const int64_t stride_;
-  const int field_count_;
+  const int64_t field_count_;
   const int64_t k_;
   Buffer<Field> fields_;  // padded to whole tiles with empty fields
   Buffer<float> field_sums_;
-  Buffer<float> field_gradients_;
+  Buffer<float> mirror_;
   Buffer<float> zeros_;
-  Vec off_diagonal_[kTile];  // 0 in block j of vector j, 1 elsewhere
+  Tile off_diagonal_;  // 0 in block j of vector j, 1 elsewhere
 };

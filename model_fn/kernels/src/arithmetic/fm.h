@@ -12,34 +12,42 @@
 template <int kVectors>
 class Fm {
  public:
+  static constexpr bool kUpdatesEarly = false;
+
   explicit Fm(const Model& model) : v_(model.v), k_(model.width), s_(round_up(k_, kLanes)) {}
 
-  float interaction(const Row& row) {
+  template <bool kTraining, typename Meanwhile>
+  float interaction(const Row& row, Meanwhile) {
     Vec twice{};
-    for_each_vector(k_, [&](int64_t at, Mask mask) {
+    for (int64_t at = 0; at < padded_k(); at += kLanes) {
+      const Mask mask = first_lanes(k_ - at);
       Vec s{}, squares{};
-      for (int i = 0; i < row.size; ++i) {
+      for (int64_t i = 0; i < row.size; ++i) {
         const Vec term = row.values[i] * load(v_ + row.ids[i] * k_ + at, mask);
         s += term;
         squares += term * term;
       }
       store(&s_[at], s);
       twice += s * s - squares;
-    });
+    }
     return 0.5f * sum(twice);
   }
 
-  void add_gradients(const Row& row, float slope, float weight, Gradients::Writer& gradients) {
+  template <typename Meanwhile>
+  void add_gradients(const Row& row, float slope, float weight, Gradients::Writer& gradients,
+                     Meanwhile) {
     const float* s = s_.data();
-    const int64_t padded = kVectors ? kVectors * kLanes : round_up(k_, kLanes);
-    for (int i = 0; i < row.size; ++i) {
+    const int64_t count = padded_k();
+    for (int64_t i = 0; i < row.size; ++i) {
       const float x = row.values[i];
       const Sums sums = linear_sums(x, slope, weight) + x * (x * Sums{0, 0, slope, 0});
-      add_scaled(gradients.add(row.ids[i], sums), slope * x, s, padded);
+      add_scaled(gradients.add(row.ids[i], sums), slope * x, s, count);
     }
   }
 
  private:
+  int64_t padded_k() const { return kVectors ? kVectors * kLanes : round_up(k_, kLanes); }
+
   const float* const v_;
   const int64_t k_;
   Buffer<float> s_;

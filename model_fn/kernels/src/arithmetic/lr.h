@@ -1,20 +1,24 @@
 // The linear term, sum_i w_i x_i, and the model that has nothing else.
 //
-// Each model has the two methods of Lr. add_gradients follows interaction on the same row, and may
-// use what that left behind. `slope` is the derivative of the row's weighted loss by its logit.
+// Each model has the members of Lr. add_gradients follows interaction<true> on the same row, and
+// may use what that left behind. `slope` is the derivative of the row's weighted loss by its logit.
+// A model that updates early calls `meanwhile` at intervals, to let the caller prefetch.
 #pragma once
 
 #include "row.h"
 
 inline float linear_term(const float* w, const Row& row) {
-  float even = 0, odd = 0;  // two chains of additions, to overlap their latency
-  int i = 0;
-  for (; i + 1 < row.size; i += 2) {
-    even += w[row.ids[i]] * row.values[i];
-    odd += w[row.ids[i + 1]] * row.values[i + 1];
+  using Four = float __attribute__((vector_size(16)));
+  Four sums{};
+  int64_t i = 0;
+  for (; i + 4 <= row.size; i += 4) {
+    const int32_t* ids = row.ids + i;
+    const float* x = row.values + i;
+    sums += Four{w[ids[0]], w[ids[1]], w[ids[2]], w[ids[3]]} * Four{x[0], x[1], x[2], x[3]};
   }
-  if (i < row.size) even += w[row.ids[i]] * row.values[i];
-  return even + odd;
+  float rest = 0;
+  for (; i < row.size; ++i) rest += w[row.ids[i]] * row.values[i];
+  return (sums[0] + sums[2]) + (sums[1] + sums[3]) + rest;
 }
 
 // What a slot of value x adds to the sums of its id.
@@ -24,12 +28,19 @@ inline Sums linear_sums(float x, float slope, float weight) {
 
 class Lr {
  public:
+  static constexpr bool kUpdatesEarly = false;
+
   explicit Lr(const Model&) {}
 
-  float interaction(const Row&) { return 0; }
+  template <bool kTraining, typename Meanwhile>
+  float interaction(const Row&, Meanwhile) {
+    return 0;
+  }
 
-  void add_gradients(const Row& row, float slope, float weight, Gradients::Writer& gradients) {
-    for (int i = 0; i < row.size; ++i) {
+  template <typename Meanwhile>
+  void add_gradients(const Row& row, float slope, float weight, Gradients::Writer& gradients,
+                     Meanwhile) {
+    for (int64_t i = 0; i < row.size; ++i) {
       gradients.add(row.ids[i], linear_sums(row.values[i], slope, weight));
     }
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "adagrad.h"
+#include "early_updates.h"
 #include "ffm.h"
 #include "fm.h"
 #include "lr.h"
@@ -14,27 +15,36 @@ class Passes final : public Worker {
 
   [[gnu::flatten]] void score(const Rows& rows, Range range, const Scores& scores) override {
     for (int64_t r = range.begin; r < range.end; ++r) {
+      reader_.prefetch_after(rows, r);
+      prefetch_after(rows, r);
       const Row row = reader_.read(rows, r);
       scores.linear[r] = linear_term(model_.w, row);
-      scores.interaction[r] = formula_.interaction(row);
+      scores.interaction[r] = formula_.template interaction<false>(row, [] {});
     }
   }
 
   // Each row goes forward and then straight back, while its vectors are still in the cache.
-  [[gnu::flatten]] void accumulate(const Rows& rows, Range range, const Scores& scores,
-                                   Gradients& gradients) override {
+  [[gnu::flatten]] void accumulate(const Adagrad& adagrad, const Rows& rows, Range batch,
+                                   Range range, const Scores& scores, Gradients& gradients,
+                                   Timeline& timeline) override {
+    using Early = std::conditional_t<Formula::kUpdatesEarly, EarlyUpdates, NoEarlyUpdates>;
+    Early early(model_, adagrad, reader_, rows, batch, range, timeline);
     gradients.clear();
     Gradients::Writer writer = gradients.open();
+    const auto meanwhile = [&] { early.prefetch_some(writer); };
     const float bias = *model_.bias;
     double bias_gradient = 0;
     for (int64_t r = range.begin; r < range.end; ++r) {
+      reader_.prefetch_after(rows, r);
+      if (!Formula::kUpdatesEarly) prefetch_after(rows, r, writer.entry_of);
       const Row row = reader_.read(rows, r);
-      const float linear = scores.linear[r] = linear_term(model_.w, row);
-      const float interaction = scores.interaction[r] = formula_.interaction(row);
-      const float logit = scores.logits[r] = bias + linear + interaction;
+      scores.linear[r] = linear_term(model_.w, row);
+      scores.interaction[r] = formula_.template interaction<true>(row, meanwhile);
+      const float logit = scores.logits[r] = bias + scores.linear[r] + scores.interaction[r];
       const float slope = rows.weights[r] * (1 / (1 + std::exp(-logit)) - rows.labels[r]);
-      formula_.add_gradients(row, slope, rows.weights[r], writer);
       bias_gradient += slope;
+      formula_.add_gradients(row, slope, rows.weights[r], writer, meanwhile);
+      early.finish_row(writer);
     }
     gradients.close(writer);
     gradients.publish(bias_gradient);
@@ -45,6 +55,18 @@ class Passes final : public Worker {
   }
 
  private:
+  // Starts on the weights of a row that comes soon, and on its entries if there are any.
+  // For LR the processor gets there as early by itself.
+  void prefetch_after(const Rows& rows, int64_t r, const int32_t* entry_of = nullptr) {
+    if (model_.width == 0 || r + 2 >= rows.count) return;
+    for (const int64_t id : reader_.read(rows, r + 2)) {
+      if (entry_of) __builtin_prefetch(entry_of + id);
+      __builtin_prefetch(model_.w + id);
+      __builtin_prefetch(model_.v + id * model_.width);
+      __builtin_prefetch(model_.v + (id + 1) * model_.width - 1);
+    }
+  }
+
   const Model model_;
   RowReader reader_;
   Formula formula_;

@@ -18,11 +18,14 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "../gradients.h"
 #include "../memory.h"
 #include "../problem.h"
+#include "../timeline.h"
 #include "../worker.h"
 
 #define CTR_PRAGMA(...) _Pragma(#__VA_ARGS__)

@@ -4,10 +4,14 @@
 #include "spans.h"
 
 struct Row {
-  int size;
+  int64_t size;
   const int32_t* ids;
   const float* values;
   const int32_t* fields;
+
+  // Iterates over the ids.
+  const int32_t* begin() const { return ids; }
+  const int32_t* end() const { return ids + size; }
 };
 
 class RowReader {
@@ -20,18 +24,26 @@ class RowReader {
         fields_(slots_) {}
 
   // The result is good until the next call.
-  Row read(const Rows& rows, int64_t index) {
-    const Row whole{slots_, rows.ids + index * slots_, rows.values + index * slots_, slot_fields_};
-    int size = 0;
+  Row read(const Rows& rows, int64_t r) {
+    const Row whole{slots_, rows.ids + r * slots_, rows.values + r * slots_, slot_fields_};
+    uint32_t padding = 0;
     for_each_vector(slots_, [&](int64_t at, Mask mask) {
-      size += __builtin_popcount(nonzero_lanes(load(whole.values + at, mask)));
+      const uint32_t lanes = (1u << std::min<int64_t>(slots_ - at, kLanes)) - 1;
+      padding |= nonzero_lanes(load(whole.values + at, mask)) ^ lanes;
     });
-    return size == slots_ ? whole : without_padding(whole);
+    return padding ? without_padding(whole) : whole;
+  }
+
+  // The processor's own prefetcher loses this stream among the random reads of the tables.
+  void prefetch_after(const Rows& rows, int64_t r) const {
+    const int64_t soon = std::min(r + 6, rows.count - 1) * slots_;
+    prefetch(rows.ids + soon, slots_);
+    prefetch(rows.values + soon, slots_);
   }
 
  private:
   Row without_padding(const Row& whole) {
-    int size = 0;
+    int64_t size = 0;
     for_each_vector(slots_, [&](int64_t at, Mask mask) {
       uint32_t lanes = nonzero_lanes(load(whole.values + at, mask));
       for (; lanes != 0; lanes &= lanes - 1, ++size) {
@@ -44,7 +56,7 @@ class RowReader {
     return {size, ids_.data(), values_.data(), fields_.data()};
   }
 
-  const int slots_;
+  const int64_t slots_;
   const int32_t* const slot_fields_;
   Buffer<int32_t> ids_;
   Buffer<float> values_;

@@ -19,6 +19,9 @@ inline void add_scaled(Gradients::Row row, float scale, const float* x, int64_t 
   });
 }
 
-[[gnu::always_inline]] inline void prefetch(const float* start, int64_t count) {
-  for (int64_t at = 0; at < count; at += kLineFloats) __builtin_prefetch(start + at);
+// The run need not start on a cache line.
+template <typename T>
+[[gnu::always_inline]] inline void prefetch(const T* start, int64_t count) {
+  for (int64_t at = 0; at < count; at += kLineBytes / sizeof(T)) __builtin_prefetch(start + at);
+  __builtin_prefetch(start + count - 1);
 }

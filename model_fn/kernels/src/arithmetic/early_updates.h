@@ -1,0 +1,95 @@
+// Updates an id straight after its last row of the mini-batch, if no other share has it.
+//
+// Nothing reads the id again in this step, so the result is the same as waiting. But its vectors
+// are still in the cache, and its entry is free for the next id. Most ids of a mini-batch occur
+// once, so the gradients shrink to a fraction and stay in the cache too. Knowing when ids come
+// and go also tells which table rows to prefetch.
+#pragma once
+
+#include "adagrad.h"
+#include "row.h"
+
+class EarlyUpdates {
+ public:
+  // `range` is this share's part of `batch`.
+  EarlyUpdates(const Model& model, const Adagrad& adagrad, RowReader& reader, const Rows& rows,
+               Range batch, Range range, Timeline& timeline)
+      : model_(model), adagrad_(adagrad) {
+    bool* const marks = timeline.marks.data();
+
+    // An id arrives with its first row, and is marked.
+    Event* arrival = timeline.arrivals.data();
+    arrival_to_fetch_ = arrival;
+    for (int64_t r = range.begin; r < range.end; ++r) {
+      for (const int32_t id : reader.read(rows, r)) {
+        *arrival = {id, static_cast<uint32_t>(r - range.begin)};
+        arrival += !std::exchange(marks[id], true);
+      }
+    }
+    *arrival = kEnd;
+
+    // The ids of other shares lose their mark, so they never depart.
+    for (const Range others : {Range{batch.begin, range.begin}, Range{range.end, batch.end}}) {
+      for (int64_t r = others.begin; r < others.end; ++r) {
+        for (const int32_t id : reader.read(rows, r)) marks[id] = false;
+      }
+    }
+
+    // Going backwards meets each id at its last row. This list is then read from its end.
+    Event* departure = timeline.departures.data();
+    *departure++ = kEnd;
+    for (int64_t r = range.end - 1; r >= range.begin; --r) {
+      for (const int32_t id : reader.read(rows, r)) {
+        *departure = {id, static_cast<uint32_t>(r - range.begin)};
+        departure += std::exchange(marks[id], false);
+      }
+    }
+    departure_ = departure_to_fetch_ = departure - 1;
+  }
+
+  // Asks for a little of the memory needed soon: called amid the arithmetic, to overlap the wait.
+  void prefetch_some(const Gradients::Writer& gradients) {
+    if (departure_to_fetch_->row <= row_ + 1) {
+      const int64_t id = (departure_to_fetch_--)->id;
+      prefetch_scalars(model_, adagrad_, id);
+      prefetch(adagrad_.v_accumulator + id * model_.width, model_.width);
+    }
+    if (arrival_to_fetch_->row <= row_ + 2) {
+      const int64_t id = (arrival_to_fetch_++)->id;
+      __builtin_prefetch(model_.w + id);
+      __builtin_prefetch(gradients.entry_of + id);
+      prefetch(model_.v + id * model_.width, model_.width);
+    }
+  }
+
+  void finish_row(Gradients::Writer& gradients) {
+    for (; departure_->row == row_; --departure_) {
+      prefetch_some(gradients);
+      const int32_t entry = gradients.entry_of[departure_->id];
+      update_id(model_, adagrad_, departure_->id, gradients.sums[entry], gradients.row(entry));
+      gradients.release(entry);
+    }
+    // A row with few fields gives too few chances to keep up.
+    while (arrival_to_fetch_->row <= row_ + 1) prefetch_some(gradients);
+    ++row_;
+  }
+
+ private:
+  using Event = Timeline::Event;
+
+  static constexpr Event kEnd{0, UINT32_MAX};
+
+  const Model model_;
+  const Adagrad adagrad_;
+  int64_t row_ = 0;
+  const Event* arrival_to_fetch_;
+  const Event* departure_to_fetch_;
+  const Event* departure_;
+};
+
+// Leaves every id to the update phase. For short rows of v, planning costs more than it saves.
+struct NoEarlyUpdates {
+  NoEarlyUpdates(const Model&, const Adagrad&, RowReader&, const Rows&, Range, Range, Timeline&) {}
+  void prefetch_some(const Gradients::Writer&) {}
+  void finish_row(Gradients::Writer&) {}
+};
