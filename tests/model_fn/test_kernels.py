@@ -359,7 +359,7 @@ def test_wrong_arguments_are_errors() -> None:
     bias, w, v = (rig.variables[name] for name in ("bias", "w", "v"))
     doubles = tf.Variable(arrays["w"], dtype=tf.float64)
     rig.session.run(doubles.initializer)
-    for options, message in [
+    mistakes: list[tuple[dict[str, Any], str]] = [
         ({"slot_fields": (1, 0)}, "non-decreasing"),
         ({"slot_fields": (-1, 0)}, "non-decreasing"),
         ({"instruction_set": "mmx"}, "no instruction set"),
@@ -368,7 +368,8 @@ def test_wrong_arguments_are_errors() -> None:
         ({"accumulators": (bias, w, v)}, "passed twice"),
         ({"w": doubles}, "must be float32"),
         ({"w": tf.Variable(arrays["w"])}, "does not exist|not initialized"),
-    ]:
+    ]
+    for options, message in mistakes:
         with pytest.raises(tf.errors.OpError, match=message):
             rig.train(**options)
     assert_identical(rig.state(), arrays)
