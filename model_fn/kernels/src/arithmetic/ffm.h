@@ -39,6 +39,9 @@ class Ffm {
     Vec total{};
     for (int64_t a = 0; a < field_count_; a += kTile) {
       meanwhile();
+      for (int64_t next = a + kTile; next < std::min(a + 2 * kTile, field_count_); ++next) {
+        prefetch(fields_[next].p, width_);
+      }
       total += sweep<kTraining>(a);
     }
     return sum(total) + inside_fields;
