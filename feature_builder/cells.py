@@ -53,7 +53,9 @@ def cells_of(name: str, columns: dict[str, pa.Array]) -> Cells:
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
         if (companion := _values_of(name, columns)) is not None:
             if not np.array_equal(pc.list_value_length(companion).fill_null(0), lengths):
-                raise InputError(f'"{name}" and "{name}{VALUES_SUFFIX}" hold lists of unlike lengths.')
+                raise InputError(
+                    f'"{name}" and "{name}{VALUES_SUFFIX}" hold lists of unlike lengths.'
+                )
             flat = companion.flatten().cast(pa.float32(), safe=False)
             values = np.nan_to_num(flat.to_numpy(zero_copy_only=False), posinf=0, neginf=0)
         array = array.flatten()

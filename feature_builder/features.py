@@ -50,7 +50,9 @@ def _feature_column(field: Field, keys: dict[str, str], schema: Schema) -> Featu
     if field.encoding == "hash":
         return tf.feature_column.categorical_column_with_hash_bucket(key, buckets)
     if field.encoding == "cross":
-        return tf.feature_column.crossed_column([keys[name] for name in field.sources], max(buckets, 2))
+        return tf.feature_column.crossed_column(
+            [keys[name] for name in field.sources], max(buckets, 2)
+        )
     return tf.feature_column.categorical_column_with_identity(key, field.size)
 
 
@@ -92,7 +94,9 @@ class Features:
         local: dict[str, tf.Tensor] = {}
         for field in self.schema.fields:
             if field.encoding == "cross":
-                crossed = {self.keys[name]: tf.cast(local[name], tf.int64) for name in field.sources}
+                crossed = {
+                    self.keys[name]: tf.cast(local[name], tf.int64) for name in field.sources
+                }
                 bucket = _apply(self.columns[field.name], crossed) % (field.size - FIRST_VALUE)
                 local[field.name] = bucket + FIRST_VALUE
             elif field.encoding != "leaf":

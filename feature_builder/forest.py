@@ -125,5 +125,7 @@ class Forest:
             return None
         with np.load(folder / "forest.npz") as saved:
             views = enumerate(json.loads(str(saved["views"])))
-            inputs = tuple(TreeInput(f, view, saved[f"table_{place}"]) for place, (f, view) in views)
+            inputs = tuple(
+                TreeInput(f, view, saved[f"table_{place}"]) for place, (f, view) in views
+            )
             return cls(inputs, Trees(**{field.name: saved[field.name] for field in fields(Trees)}))

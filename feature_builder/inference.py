@@ -51,7 +51,12 @@ def infer_schema(
         if column.kind == "timestamp":
             made = [
                 Field(name=f"{name}.hour", encoding="hour", sources=(name,), size=FIRST_VALUE + 24),
-                Field(name=f"{name}.weekday", encoding="weekday", sources=(name,), size=FIRST_VALUE + 7),
+                Field(
+                    name=f"{name}.weekday",
+                    encoding="weekday",
+                    sources=(name,),
+                    size=FIRST_VALUE + 7,
+                ),
             ]
         elif column.kind == "numeric":
             made = [_numeric_field(column, column_counts, wishes)]
@@ -97,7 +102,9 @@ def _column(
         slots=counts.longest or 1,
         decimal=decimal,
         time_format=time_format,
-        example_type=_EXAMPLE_TYPES.get(counts.storage, usual_type) if from_examples else usual_type,
+        example_type=_EXAMPLE_TYPES.get(counts.storage, usual_type)
+        if from_examples
+        else usual_type,
     )
     return column, doubt
 
@@ -140,7 +147,9 @@ def _numeric_field(column: Column, counts: Counts, wishes: FeatureOptions) -> Fi
         center = np.average(histogram.values, weights=histogram.rows)
         spread = np.sqrt(np.average((histogram.values - center) ** 2, weights=histogram.rows)) or 1
         size = FIRST_VALUE + 1
-        return Field(name=name, encoding="scaled", sources=(name,), size=size, center=center, spread=spread)
+        return Field(
+            name=name, encoding="scaled", sources=(name,), size=size, center=center, spread=spread
+        )
     edges = wishes.edges or tuple(choose_edges(histogram).tolist())
     size = FIRST_VALUE + len(edges) + 1
     return Field(name=name, encoding="bins", sources=(name,), size=size, edges=edges)
@@ -152,7 +161,9 @@ def _cross(name: str, wishes: FeatureOptions, fields: list[Field]) -> Field:
         if source not in by_name:
             raise InputError(f'cross "{name}": no field "{source}". {suggestion(source, by_name)}')
         if by_name[source].slots > 1 or by_name[source].encoding == "scaled":
-            raise InputError(f'cross "{name}": "{source}" is a list or a scaled number. Cross single categories or bins.')
+            raise InputError(
+                f'cross "{name}": "{source}" is a list or a scaled number. Cross single categories or bins.'
+            )
     pairs = math.prod(by_name[source].size for source in sources)
     buckets = wishes.hash_buckets or min(16 * pairs, CROSS_BUCKETS)
     return Field(name=name, encoding="cross", sources=sources, size=FIRST_VALUE + buckets)

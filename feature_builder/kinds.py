@@ -11,8 +11,12 @@ from feature_builder.schema import Kind
 from feature_builder.tally import Counts
 from feature_builder.times import parse_times
 
-_CODE_NAME = re.compile(r"(?i:(\b|_)(ids?|code|cat|zip|key|hash|uid|pid)$|(user|item)id$)|[a-z]I[dD]$")
+_CODE_NAME = re.compile(
+    r"(?i:(\b|_)(ids?|code|cat|zip|key|hash|uid|pid)$|(user|item)id$)|[a-z]I[dD]$"
+)
 _TIME_NAME = re.compile(r"time|date|(\b|_)(ts|at|epoch)$", re.IGNORECASE)
+# A four-digit year, a slash or a clock: 10.1.12 alone is more often a version than a date.
+_DATE_SHAPE = r"^\w+[-/., ]+\w+[-/., ]+\d{4}|^\d{4}[-/.]|^\d+/\d+/|\d:\d\d"
 _PROBE_TOKENS = 2000
 _SIGNIFICANT = 6.0  # standard deviations
 
@@ -27,13 +31,13 @@ def infer_kind(name: str, counts: Counts, decimal: Decimal | None) -> tuple[Kind
     probe = probe[:: len(probe) // _PROBE_TOKENS + 1]
     if not probe.size:
         return "categorical", None
-    if np.isfinite(parse_times(counts.tokens.take(probe), name)[0]).mean() > 0.9:
+    sample = counts.tokens.take(probe)
+    dated = pc.sum(pc.match_substring_regex(sample, _DATE_SHAPE)).as_py() > 0.9 * len(sample)
+    if dated and np.isfinite(parse_times(sample, name)[0]).mean() > 0.9:
         return "timestamp", None
     if counts.storage == "text" or _CODE_NAME.search(name):
         return "categorical", None
-    if parse_numbers(counts.tokens.take(probe), name, ".").unreadable.mean() > 0.5 and (
-        parse_numbers(counts.tokens.take(probe), name, ",").unreadable.mean() > 0.5
-    ):
+    if parse_numbers(sample, name, ".").unreadable.mean() > 0.5:
         return "categorical", None
     return _kind_of_mostly_numbers(name, counts, decimal)
 

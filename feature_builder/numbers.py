@@ -11,7 +11,9 @@ from feature_builder.errors import InputError
 
 Decimal = Literal[".", ","]
 
-_MISSING = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", "\\n"])
+_MISSING = pa.array(
+    ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", "\\n"]
+)
 _GROUPING = {".": "[, '\u00a0\u202f]", ",": "[. '\u00a0\u202f]"}
 
 

@@ -53,7 +53,9 @@ class Tally:
         light = (weights > 0) & (weights < 1)
         seen = total(np.where(light, 1, weights)) if light.any() else rows
         wanted = (rows > 0) & (pc.binary_length(cells.tokens).to_numpy() > 0)
-        part = pa.table({"token": cells.tokens, "seen": seen, "rows": rows, "clicks": total(clicks)})
+        part = pa.table(
+            {"token": cells.tokens, "seen": seen, "rows": rows, "clicks": total(clicks)}
+        )
         self._parts.append(part.filter(wanted))
         self._storage = cells.storage if wanted.any() else self._storage
         self._add_shape(cells, weights, float(rows[wanted].sum()))

@@ -26,6 +26,8 @@ def parse_times(
     words = pc.replace_substring_regex(tokens, _FRACTION_AND_ZONE, r"\1")
     words = pc.replace_substring_regex(words, r"(\d)T(\d)", r"\1 \2")
     words = pc.replace_substring_regex(words, r"[-/., ]+", " ")
+    # A space in a format also matches none, which would make a date of any run of digits.
+    words = pc.if_else(pc.match_substring_regex(words, r"^\w+ \w+ \d+( |$)"), words, None)
     seconds = _read(words, _with_clocks(_PLAIN_DATES))
     rest = np.flatnonzero(np.isnan(seconds))
     by_day, by_month = (_read(words.take(rest), _with_clocks(d)) for d in _ORDERED_DATES.values())

@@ -62,7 +62,10 @@ class _Membership:
         flags = np.zeros(1 + lengths.sum(), bool)
         flags[starts[node] + category] = True
         self._flags = tf.constant(flags)
-        self._starts, self._lengths = tf.constant(starts, tf.int32), tf.constant(lengths, tf.float64)
+        self._starts, self._lengths = (
+            tf.constant(starts, tf.int32),
+            tf.constant(lengths, tf.float64),
+        )
 
     def __call__(self, node: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
         lengths = tf.gather(self._lengths, node)

@@ -76,10 +76,14 @@ def count_log(
             _add_part(part, {name: tallies[name] for name in names}, pool)
             on_rows(part.block.rows)
         options = _respelt(options, present, "the log")
-        min_count = options.min_count or default_min_count(max(totals.train_rows, totals.train_lines))
+        min_count = options.min_count or default_min_count(
+            max(totals.train_rows, totals.train_lines)
+        )
         # One column at a time: each may take DuckDB's whole allowance.
         counts = {
-            name: tallies.pop(name).counts(min(min_count, _own_min_count(options, name) or min_count))
+            name: tallies.pop(name).counts(
+                min(min_count, _own_min_count(options, name) or min_count)
+            )
             for name in list(tallies)
         }
     return Counted(counts, totals, options, min_count)

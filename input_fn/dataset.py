@@ -26,7 +26,9 @@ def input_fn(
     def order(size: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
         shuffled = tf.raw_ops.StatelessShuffle
         counter = tf.cast(tf.stack([0, key]), tf.uint64)
-        return shuffled(value=tf.range(size), key=tf.constant([seed], tf.uint64), counter=counter, alg=1)
+        return shuffled(
+            value=tf.range(size), key=tf.constant([seed], tf.uint64), counter=counter, alg=1
+        )
 
     @_plain
     def read_epoch(epoch: tf.Tensor) -> tf.data.Dataset:

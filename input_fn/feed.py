@@ -100,13 +100,17 @@ class BlockFeed:
         else:
             found = match_names(names, block.columns)
             if lacking := [name for name in names if name not in found]:
-                listed = ", ".join(f'"{name}"' for name in lacking[:5]) + ", ..." * (len(lacking) > 5)
+                listed = ", ".join(f'"{name}"' for name in lacking[:5]) + ", ..." * (
+                    len(lacking) > 5
+                )
                 raise InputError(
                     f"{block.path} lacks columns that the model was trained on: {listed}. "
                     "Add them, empty if unknown."
                 )
         if not found:
-            self._notes.add(names[0], "absent, with every other column", np.ones(block.rows), block.place)
+            self._notes.add(
+                names[0], "absent, with every other column", np.ones(block.rows), block.place
+            )
         return [
             cells_of(found[name], block.columns) if name in found else missing_cells(block.rows)
             for name in names
@@ -128,7 +132,9 @@ class BlockFeed:
             unreadable = np.isnan(seconds) & ~spells_missing(cells.tokens)
         if unreadable.any():
             rows = unreadable[cells.padded(slice(None), 1)[0][:, 0]]
-            what = f"not a {'finite number' if column.takes_numbers else 'time'}, so read as missing"
+            what = (
+                f"not a {'finite number' if column.takes_numbers else 'time'}, so read as missing"
+            )
             self._notes.add(column.name, what, rows, lambda row: _cell_at(block, cells, row))
         return distinct
 
@@ -137,7 +143,9 @@ class BlockFeed:
             what = f"list cut to its first {column.slots}, the longest in training"
             self._notes.add(column.name, what, cells.lengths > column.slots, block.place)
         if cells.values is not None and not column.has_values and (cells.values != 1).any():
-            rows = np.bincount(cells.each_entry(np.arange(block.rows)), cells.values != 1, block.rows)
+            rows = np.bincount(
+                cells.each_entry(np.arange(block.rows)), cells.values != 1, block.rows
+            )
             what = "values read as 1, as training had no others"
             self._notes.add(column.name, what, rows > 0, block.place)
 

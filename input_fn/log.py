@@ -1,5 +1,6 @@
 """A click log: its blocks, with each row's label and weight."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from feature_builder.cells import Cells, cells_of
 from feature_builder.errors import InputError, suggestion
 from feature_builder.numbers import Decimal, parse_numbers, spells_missing
 from input_fn.readers import block_of_table, match_names, read
+from input_fn.readers.stream import split_lists
 from input_fn.source import Block, Source
 
 _WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n": 0}
@@ -38,7 +40,12 @@ class Log:
         return [name for name in (self.source.label, self.weight, self.impressions) if name]
 
     def blocks(self) -> Iterator[Block]:
-        return read(self.source) if self.table is None else block_of_table(self.table, "the frame")
+        if self.table is None:
+            return read(self.source)
+        return (
+            dataclasses.replace(block, columns=split_lists(block.columns, self.source.separators))
+            for block in block_of_table(self.table, "the frame")
+        )
 
     def labelled(self) -> Iterator[Labelled]:
         negatives: set[float] = set()
@@ -112,7 +119,9 @@ class _Rows:
         if not negatives:
             negatives.update(labels[labels <= 0][:1])
         third = (labels <= 0) & ~np.isin(labels, list(negatives))
-        self.refuse(third, name, "but the log has both 0 and -1. If neither is a click, pass --positive 1")
+        self.refuse(
+            third, name, "but the log has both 0 and -1. If neither is a click, pass --positive 1"
+        )
         return (labels == 1).astype(float)
 
     def refuse(self, rows: np.ndarray, name: str, reason: str) -> None:

@@ -108,7 +108,9 @@ class Preparation:
                     for writer, (labels, weights) in uses.items():
                         rows = encoded | {"labels": labels[run], "weights": weights[run]}
                         if not (used := weights[run] > 0).all():
-                            rows = {key: array.compress(used, axis=0) for key, array in rows.items()}
+                            rows = {
+                                key: array.compress(used, axis=0) for key, array in rows.items()
+                            }
                         writer.add(rows)
                         if writer is train:
                             counts += _id_counts(rows, len(counts))

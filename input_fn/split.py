@@ -64,7 +64,9 @@ class Split:
         first_row = 0
         for rows in self._labelled():
             valid = rows.weights * self._held_out(rows.block, first_row)
-            yield Part(rows.block, rows.labels, rows.weights - valid, valid, first_row, rows.skipped)
+            yield Part(
+                rows.block, rows.labels, rows.weights - valid, valid, first_row, rows.skipped
+            )
             first_row += rows.block.rows
 
     def all_parts(self) -> Iterator[Part]:
@@ -120,7 +122,9 @@ class Split:
         if np.isnan(times).any():
             row = int(np.isnan(times).argmax())
             token = cells.tokens[cells.index[row]]
-            raise InputError(f'{block.place(row)}: --time "{name}" is "{token}", not a date or number.')
+            raise InputError(
+                f'{block.place(row)}: --time "{name}" is "{token}", not a date or number.'
+            )
         return times, dates
 
 

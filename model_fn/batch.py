@@ -18,7 +18,9 @@ Params = dict[str, Any]
 class Batch:
     """B rows of S slots, which hold ids below N."""
 
-    def __init__(self, features: Features, labels: tf.Tensor | None, mode: str, params: Params) -> None:
+    def __init__(
+        self, features: Features, labels: tf.Tensor | None, mode: str, params: Params
+    ) -> None:
         self.layout: Layout = params["layout"]
         self.settings: Settings = params.get("settings", Settings())
         self.servers: int = params.get("servers", 0)
@@ -27,7 +29,9 @@ class Batch:
         self.ids = tf.ensure_shape(tf.cast(features["ids"], tf.int32), shape)
         self.values = tf.ensure_shape(features["values"], shape)
         self.labels = None if labels is None else tf.cast(tf.reshape(labels, [-1]), tf.float32)
-        self.row_weights = features["weights"] if "weights" in features else tf.ones(tf.shape(self.ids)[:1])
+        self.row_weights = (
+            features["weights"] if "weights" in features else tf.ones(tf.shape(self.ids)[:1])
+        )
 
     @property
     def fused(self) -> bool:
@@ -46,8 +50,8 @@ class Batch:
 
         def compute() -> np.ndarray:
             settings, counts = self.settings, np.maximum(self.layout.counts, 1)
-            linear = settings.linear_l2 * counts ** (settings.linear_l2_power - 1)
-            penalties = np.stack([linear, settings.l2 * counts ** (settings.l2_power - 1)], axis=1)
+            on_vectors = settings.l2 * (counts / 100) ** settings.l2_power
+            penalties = np.stack([settings.linear_l2 / counts, on_vectors / counts], axis=1)
             leaves = self.layout.leaf_ids
             penalties[leaves.start : leaves.stop] *= settings.leaf_l2_ratio
             return penalties
@@ -55,7 +59,9 @@ class Batch:
         local = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES]
         with tf.device(self.values.device or None), tf.compat.v1.colocate_with(self.values):
             shape = (self.layout.size, 2)
-            return variable("penalties", lambda: from_python(compute), shape, collections=local, trainable=False)
+            return variable(
+                "penalties", lambda: from_python(compute), shape, collections=local, trainable=False
+            )
 
     def linear_weights(self) -> Weights:
         """Return `w` [N]."""

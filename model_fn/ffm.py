@@ -49,7 +49,9 @@ def logit_terms(
     return lr.logit_terms(ids, values, w=w) | {"interaction": interaction(vx, slot_fields)}
 
 
-def model_fn(features: Features, labels: tf.Tensor, mode: str, params: Params) -> tf.estimator.EstimatorSpec:
+def model_fn(
+    features: Features, labels: tf.Tensor, mode: str, params: Params
+) -> tf.estimator.EstimatorSpec:
     batch = Batch(features, labels, mode, params)
     w = batch.linear_weights()
     v = batch.vectors("v", batch.layout.field_count * batch.settings.factor_dim)

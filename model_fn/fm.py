@@ -22,7 +22,9 @@ def logit_terms(ids: tf.Tensor, values: tf.Tensor, *, w: tf.Tensor, v: tf.Tensor
     return lr.logit_terms(ids, values, w=w) | {"interaction": interaction(vx)}
 
 
-def model_fn(features: Features, labels: tf.Tensor, mode: str, params: Params) -> tf.estimator.EstimatorSpec:
+def model_fn(
+    features: Features, labels: tf.Tensor, mode: str, params: Params
+) -> tf.estimator.EstimatorSpec:
     batch = Batch(features, labels, mode, params)
     w, v = batch.linear_weights(), batch.vectors("v", batch.settings.factor_dim)
     if batch.fused:

@@ -6,6 +6,8 @@ from model_fn import head
 from model_fn.batch import Batch, Features, Params
 
 
-def model_fn(features: Features, labels: tf.Tensor, mode: str, params: Params) -> tf.estimator.EstimatorSpec:
+def model_fn(
+    features: Features, labels: tf.Tensor, mode: str, params: Params
+) -> tf.estimator.EstimatorSpec:
     margin = features["margin"]
     return head.finish(Batch(features, labels, mode, params), {"trees": margin}, margin)

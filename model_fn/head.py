@@ -2,7 +2,7 @@
 
 Training minimises, over the rows r of weight c_r and the ids i that n_i training rows hold,
 
-    sum_r c_r logloss(z_r, y_r) + 1/2 sum_i (linear_l2 n_i^p w_i^2 + l2 n_i^q |v_i|^2)
+    sum_r c_r logloss(z_r, y_r) + 1/2 sum_i (linear_l2 w_i^2 + l2 (n_i / 100)^l2_power |v_i|^2)
 
 Each row pays its share of the penalty of its own ids, so a batch moves only the ids it touches.
 The bias has no penalty.
@@ -36,7 +36,9 @@ def spec(batch: Batch, terms: Terms, weights: list[Weights]) -> tf.estimator.Est
     return finish(batch, terms, logits, optimizers.minimize(loss, [bias, *weights], batch.settings))
 
 
-def fused_spec(batch: Batch, kind: str, w: Weights, v: Weights | None = None) -> tf.estimator.EstimatorSpec:
+def fused_spec(
+    batch: Batch, kind: str, w: Weights, v: Weights | None = None
+) -> tf.estimator.EstimatorSpec:
     """The same model and update as `spec` gives `kind`, in the C++ ops."""
     settings, bias = batch.settings, _bias(batch)
     shared = {
@@ -55,7 +57,9 @@ def fused_spec(batch: Batch, kind: str, w: Weights, v: Weights | None = None) ->
         batch.labels,
         batch.row_weights,
         bias=bias.table.whole,
-        accumulators=tuple(x and x.table.slot("accumulator", settings.accumulator).whole for x in (bias, w, v)),
+        accumulators=tuple(
+            x and x.table.slot("accumulator", settings.accumulator).whole for x in (bias, w, v)
+        ),
         penalties=batch.penalties,
         batch_size=settings.batch_size,
         linear_rate=settings.linear_rate,
@@ -129,7 +133,11 @@ def _served(learned: tf.Tensor, margin: tf.Tensor | None, output: Output, rate: 
 
 def _prediction_spec(logits: tf.Tensor, parts: Terms) -> tf.estimator.EstimatorSpec:
     probability = tf.sigmoid(logits)
-    served = {"probability": probability, "logit": logits, "class": tf.cast(probability >= 0.5, tf.int64)}
+    served = {
+        "probability": probability,
+        "logit": logits,
+        "class": tf.cast(probability >= 0.5, tf.int64),
+    }
     export = tf.estimator.export
     outputs = {
         "serving_default": export.PredictOutput(served),

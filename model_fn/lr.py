@@ -19,7 +19,9 @@ def logit_terms(ids: tf.Tensor, values: tf.Tensor, *, w: tf.Tensor) -> head.Term
     return {"linear": tf.reduce_sum(tf.gather(w, ids) * values, axis=1)}
 
 
-def model_fn(features: Features, labels: tf.Tensor, mode: str, params: Params) -> tf.estimator.EstimatorSpec:
+def model_fn(
+    features: Features, labels: tf.Tensor, mode: str, params: Params
+) -> tf.estimator.EstimatorSpec:
     batch = Batch(features, labels, mode, params)
     w = batch.linear_weights()
     if batch.fused:

@@ -53,7 +53,8 @@ def _ranking_ops(
     bins = tf.cast((1 - warped) / 2 * (BINS - 1), tf.int32)  # the best scores come first
     clicks_by_bin, rows_by_bin = _accumulator("clicks", [BINS]), _accumulator("rows", [BINS])
     add = tf.group(
-        _scatter_add(clicks_by_bin, bins, weights * labels), _scatter_add(rows_by_bin, bins, weights)
+        _scatter_add(clicks_by_bin, bins, weights * labels),
+        _scatter_add(rows_by_bin, bins, weights),
     )
 
     used = tf.where(rows_by_bin > 0)[:, 0]

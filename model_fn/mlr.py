@@ -23,7 +23,9 @@ def logit_terms(ids: tf.Tensor, values: tf.Tensor, *, w: tf.Tensor, v: tf.Tensor
     return {"mixture": click - no_click}
 
 
-def model_fn(features: Features, labels: tf.Tensor, mode: str, params: Params) -> tf.estimator.EstimatorSpec:
+def model_fn(
+    features: Features, labels: tf.Tensor, mode: str, params: Params
+) -> tf.estimator.EstimatorSpec:
     batch = Batch(features, labels, mode, params)
     w, v = batch.linear_weights(), batch.vectors("v", 2 * batch.settings.regions)
     terms = logit_terms(batch.touched.index, batch.values, w=w.rows, v=v.rows)

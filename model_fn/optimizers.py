@@ -36,7 +36,9 @@ class Step:
     def update(self, slot: tf.Variable, rule: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
         """Apply a rule to the touched rows of a variable, and return their new values."""
         rows = rule(tf.gather(slot, self.ids))
-        stored = tf.raw_ops.ResourceScatterUpdate(resource=slot.handle, indices=self.ids, updates=rows)
+        stored = tf.raw_ops.ResourceScatterUpdate(
+            resource=slot.handle, indices=self.ids, updates=rows
+        )
         with tf.control_dependencies([stored]):
             return tf.identity(rows)
 
@@ -63,7 +65,11 @@ def adagrad(step: Step) -> tf.Tensor | tf.Operation:
         total = step.update(squares, lambda old: old + tf.square(step.gradient))
         return step.descend(step.rate * tf.math.rsqrt(total), step.gradient)
     return tf.raw_ops.ResourceSparseApplyAdagrad(
-        var=step.weights.handle, accum=squares.handle, lr=step.rate, grad=step.gradient, indices=step.ids
+        var=step.weights.handle,
+        accum=squares.handle,
+        lr=step.rate,
+        grad=step.gradient,
+        indices=step.ids,
     )
 
 
@@ -73,7 +79,9 @@ def ftrl(step: Step) -> tf.Operation:
     linear = step.slot("linear")
     # FTRL rebuilds a weight from `linear`, and would forget a vector's random start.
     rows = tf.gather(step.weights, step.ids)
-    kept = step.update(linear, lambda z: tf.where(tf.equal(z, 0), -rows * start**0.5 / step.rate, z))
+    kept = step.update(
+        linear, lambda z: tf.where(tf.equal(z, 0), -rows * start**0.5 / step.rate, z)
+    )
     with tf.control_dependencies([kept]):
         return tf.raw_ops.ResourceSparseApplyFtrl(
             var=step.weights.handle,
@@ -135,7 +143,9 @@ def minimize(loss: tf.Tensor, all_weights: list[Weights], settings: Settings) ->
         l2 = touched.weight * weights.l2()
         gradient = tf.convert_to_tensor(gradient)  # sums the slices of a repeated id
         gradient += weights.rows * (l2[:, tf.newaxis] if table.row_shape else l2)
-        for place, (ids, part, seen) in enumerate(table.split(touched.ids, gradient, touched.weight)):
+        for place, (ids, part, seen) in enumerate(
+            table.split(touched.ids, gradient, touched.weight)
+        ):
             step = Step(table, place, ids, part, seen, weights.rate, settings)
             with tf.device(step.weights.device):
                 updates.append(RULES[settings.optimizer](step))

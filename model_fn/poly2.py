@@ -22,7 +22,9 @@ def pairs(ids: tf.Tensor, values: tf.Tensor, buckets: int) -> tuple[tf.Tensor, t
     return tf.transpose(bucket), tf.transpose(tf.gather(values, first) * tf.gather(values, second))
 
 
-def model_fn(features: Features, labels: tf.Tensor, mode: str, params: Params) -> tf.estimator.EstimatorSpec:
+def model_fn(
+    features: Features, labels: tf.Tensor, mode: str, params: Params
+) -> tf.estimator.EstimatorSpec:
     """logit = lr + sum_{i<j} p[h(i, j)] x_i x_j, which is LR again, over the pairs."""
     batch = Batch(features, labels, mode, params)
     settings, w = batch.settings, batch.linear_weights()

@@ -5,7 +5,14 @@ from typing import Literal
 from pydantic import BaseModel
 
 Optimizer = Literal[
-    "adagrad", "ftrl", "adam", "per-coordinate", "per-weight-sqrt", "per-weight", "global", "constant"
+    "adagrad",
+    "ftrl",
+    "adam",
+    "per-coordinate",
+    "per-weight-sqrt",
+    "per-weight",
+    "global",
+    "constant",
 ]
 
 
@@ -28,15 +35,14 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     pair_buckets: int = 1 << 20
 
     optimizer: Optimizer = "adagrad"
-    learning_rate: float = 0.2  # of vectors and pair weights
+    learning_rate: float = 0.15  # of vectors and pair weights
     linear_rate: float = 0.2  # of the bias and the linear weights
-    accumulator: float = 0.1  # AdaGrad's start
+    accumulator: float = 0.01  # AdaGrad's start
     batch_size: int = 1024  # rows in one update; only the fused kernel divides a larger batch
 
     l2: float = 1.0  # on vectors and pair weights
-    l2_power: float = 0.0  # an id's L2 grows as its count to this power
-    linear_l2: float = 1.0
-    linear_l2_power: float = 0.0
+    l2_power: float = 0.0  # a vector's L2 grows as its id's count to this power
+    linear_l2: float = 0.5
     leaf_l2_ratio: float = 1.0  # multiplies both on tree leaves
     l1: float = 0.0
     l21: float = 0.0

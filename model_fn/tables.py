@@ -24,7 +24,9 @@ def random_start(name: str, scale: float, seed: int, counts: np.ndarray) -> Init
     def start(ids: range, row_shape: tuple[int, ...]) -> tf.Tensor:
         key = [seed, zlib.crc32(name.encode()) + ids.start]
         bound = scale * math.sqrt(3)
-        noise = tf.random.stateless_uniform([len(ids), *row_shape], tf.constant(key, tf.int64), -bound, bound)
+        noise = tf.random.stateless_uniform(
+            [len(ids), *row_shape], tf.constant(key, tf.int64), -bound, bound
+        )
         return noise * from_python(lambda: counts[ids.start : ids.stop, np.newaxis] > 0)
 
     return start
@@ -37,11 +39,17 @@ def from_python(array: Callable[[], np.ndarray]) -> tf.Tensor:
         return tf.numpy_function(lambda: array().astype(np.float32), [], tf.float32)
 
 
-def variable(name: str, start: Callable[[], tf.Tensor], shape: tuple[int, ...], **more: object) -> tf.Variable:
+def variable(
+    name: str, start: Callable[[], tf.Tensor], shape: tuple[int, ...], **more: object
+) -> tf.Variable:
     """Make a variable, or find it if an evaluation shares the training graph."""
     with tf.compat.v1.variable_scope("", reuse=tf.compat.v1.AUTO_REUSE, auxiliary_name_scope=False):
         return tf.compat.v1.get_variable(
-            name, shape, initializer=lambda *_, **__: tf.reshape(start(), shape), use_resource=True, **more
+            name,
+            shape,
+            initializer=lambda *_, **__: tf.reshape(start(), shape),
+            use_resource=True,
+            **more,
         )
 
 
@@ -87,13 +95,18 @@ class Table:
 
     def _shard(self, place: int, start: Initializer) -> tf.Variable:
         run, divided = self.runs[place], len(self.runs) > 1
-        name, shape = f"{self.name}/part_{place}" if divided else self.name, (len(run), *self.row_shape)
+        name, shape = (
+            f"{self.name}/part_{place}" if divided else self.name,
+            (len(run), *self.row_shape),
+        )
         with tf.device(f"/job:ps/task:{place}" if self._servers else ""):
             shard = variable(name, functools.partial(start, run, self.row_shape), shape)
         if divided:
             # Saved as a slice of the whole, so that any number of machines can restore it.
             offset, whole = [run.start] + [0] * len(self.row_shape), [self.size, *self.row_shape]
-            shard._set_save_slice_info(tf.Variable.SaveSliceInfo(self.name, whole, offset, list(shape)))
+            shard._set_save_slice_info(
+                tf.Variable.SaveSliceInfo(self.name, whole, offset, list(shape))
+            )
         return shard
 
 

@@ -47,7 +47,7 @@ def read(source: Source) -> Iterator[Block]:
         rows, skipped = rows + block.rows, skipped + block.skipped
         first_names = first_names or list(block.columns)
         columns = block.columns if block.sparse else _spelled_as(first_names, block.columns)
-        yield replace(block, columns=_split(columns, source.separators), kept=kept)
+        yield replace(block, columns=split_lists(columns, source.separators), kept=kept)
     if not rows:
         cause = f": all {skipped:,} are malformed. Check --format" if skipped else ""
         raise InputError(f"{', '.join(source.paths)} has no rows of data{cause}.")
@@ -91,7 +91,7 @@ def _spelled_as(names: list[str], columns: dict[str, pa.Array]) -> dict[str, pa.
     return {spelling.get(name, name): column for name, column in columns.items()}
 
 
-def _split(columns: dict[str, pa.Array], separators: Mapping[str, str]) -> dict[str, pa.Array]:
+def split_lists(columns: dict[str, pa.Array], separators: Mapping[str, str]) -> dict[str, pa.Array]:
     columns = dict(columns)
     for wanted, name in match_names(separators, columns).items():
         if not separators[wanted]:

@@ -104,7 +104,7 @@ def adagrad_steps(
     Args:
         labels: [B] float32 in [0, 1].
         weights: [B] float32.
-        bias: a scalar.
+        bias: [1].
         accumulators: for bias, w and v, in their shapes, and above 0.
         penalties: [N, 2], each id's L2 on w and on v.
         linear_rate: for bias and w.

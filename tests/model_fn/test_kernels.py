@@ -68,10 +68,10 @@ def make_arrays(case: Case) -> Arrays:
         "values": values,
         "labels": random.choice([0, 0.25, 1], case.rows),
         "weights": random.choice([0, 0.5, 1, 2], case.rows),
-        "bias": np.array(-0.3),
+        "bias": np.array([-0.3]),
         "w": random.normal(0, 0.2, case.ids),
         "v": random.normal(0, 0.1, (case.ids, width)),
-        "bias_acc": np.array(0.5),
+        "bias_acc": np.array([0.5]),
         "w_acc": random.uniform(0.1, 1, case.ids),
         "v_acc": random.uniform(0.1, 1, (case.ids, width)),
         "penalties": random.uniform(0, 0.05, (case.ids, 2)),
@@ -110,7 +110,7 @@ def reference(case: Case, arrays: Arrays, batch_size: int) -> Arrays:
             fields = np.array(case.slot_fields)[active]
             linear = state["w"][ids] @ x
             interaction, derivative = pair_terms(case, state["v"], ids, x, fields)
-            logit = state["bias"] + linear + interaction
+            logit = state["bias"][0] + linear + interaction
             outputs[:, r] = linear, interaction, logit
 
             error = 1 / (1 + np.exp(-logit)) - arrays["labels"][r]

@@ -261,8 +261,8 @@ class AdagradStepsOp final : public ModelOp {
     TF_RETURN_IF_ERROR(expect_shape("weights", input(kWeights), {rows.count}));
     TF_RETURN_IF_ERROR(expect_shape("linear_rate", input(kLinearRate), {}));
     TF_RETURN_IF_ERROR(expect_shape("factor_rate", input(kFactorRate), {}));
-    TF_RETURN_IF_ERROR(expect_shape("bias", variable(bias()), {}));
-    TF_RETURN_IF_ERROR(expect_shape("bias's accumulator", variable(bias_accumulator()), {}));
+    TF_RETURN_IF_ERROR(expect_shape("bias", variable(bias()), {1}));
+    TF_RETURN_IF_ERROR(expect_shape("bias's accumulator", variable(bias_accumulator()), {1}));
     TF_RETURN_IF_ERROR(expect_shape("penalties", variable(penalties()), {model.ids, 2}));
     TF_RETURN_IF_ERROR(expect_shape("w's accumulator", variable(accumulator(kW)), variable(kW)));
     if (model.kind == Kind::kLr) return tf::OkStatus();

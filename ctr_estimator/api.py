@@ -1,0 +1,125 @@
+"""`CTRModel`: the commands, in the manner of scikit-learn, for pandas and Arrow tables."""
+
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ctr_estimator import logs, runtime
+from ctr_estimator.config import make_config
+from ctr_estimator.console import Console
+from ctr_estimator.run_dir import RunDir
+from ctr_estimator.state import Metrics
+from feature_builder.errors import InputError
+
+if TYPE_CHECKING:
+    from ctr_estimator.trained import Trained
+
+Frame = Any  # a pandas frame, an Arrow table, or anything else that `pyarrow.table` takes
+FilePath = str | os.PathLike[str]
+
+_CONSOLE = Console(warn=warnings.warn)
+
+
+class CTRModel:
+    """A click model. `options` are the keys of a config file, such as `factor_dim` or `ignore`.
+
+    Without `model_dir`, the run lives in a temporary folder for as long as this object does.
+    """
+
+    def __init__(
+        self, model: str = "ffm", model_dir: FilePath | None = None, **options: Any
+    ) -> None:
+        runtime.configure()
+        self._config = make_config({"model": model, "model_dir": model_dir} | options)
+        self._trained: Trained | None = None
+
+    @classmethod
+    def load(cls, model_dir: FilePath) -> Self:
+        """Open the run directory of `fit` or of `train`."""
+        run = RunDir.open(Path(model_dir))
+        model = cls(**run.state.config.model_dump(exclude_defaults=True) | {"model_dir": model_dir})
+        return model._open(run)
+
+    def fit(
+        self, frame: Frame, label: Any = None, *, valid: Frame = None, overwrite: bool = False
+    ) -> Self:
+        """Train as `train` does. `label` is a column's name, or the labels themselves."""
+        from ctr_estimator.training import train
+
+        config = self._config
+        if isinstance(label, str):
+            config = config.replace(label=label)
+        if not config.model_dir:
+            scratch = tempfile.TemporaryDirectory(prefix="ctr-estimator-")
+            config = config.replace(model_dir=scratch.name)
+        with tempfile.TemporaryDirectory() as folder:
+            paths: dict[str, Any] = {"data": (), "valid": (), "test": ()}
+            for part, rows in {"data": _table(frame, config.label, label), "valid": valid}.items():
+                if rows is not None:
+                    paths[part] = Path(folder, f"{part}.parquet")
+                    pq.write_table(_table(rows), paths[part])
+            self.summary_ = train(
+                config.replace(format=None, **paths), _CONSOLE, overwrite=overwrite
+            )
+        self._scratch = None if self._config.model_dir else scratch
+        return self._open(RunDir.open(config.directory))
+
+    def predict_proba(self, frame: Frame) -> np.ndarray:
+        """Return [rows, 2]: the probability of no click, and that of a click."""
+        trained, table = self._fitted(), _table(frame)
+        log = logs.open_log(trained.run.state.config, table)
+        clicks = [trained.scorer.score(block)["probability"] for block in log.blocks()]
+        for note in trained.scorer.notes.drain():
+            _CONSOLE.warn(note)
+        click = np.concatenate([np.zeros(0), *clicks])
+        return np.stack([1 - click, click], axis=1)
+
+    def predict(self, frame: Frame, threshold: float = 0.5) -> np.ndarray:
+        return (self.predict_proba(frame)[:, 1] >= threshold).astype(int)
+
+    def evaluate(self, frame: Frame, label: Any = None) -> Metrics:
+        """Return the metrics of `eval --json`. The label is by default the column of training."""
+        trained = self._fitted()
+        name = label if isinstance(label, str) else trained.run.state.config.label
+        table = _table(frame, name, label)
+        if not table.num_rows:
+            raise InputError("the frame has no rows.")
+        log = logs.open_held_out(trained.reading(table, {"label": name}), table, _CONSOLE)
+        return trained.evaluate(log, _CONSOLE)
+
+    def export(self, output: FilePath | None = None) -> Path:
+        """Write the next numbered SavedModel under `output`, by default in the run directory."""
+        return self._fitted().export(Path(output) if output else None)
+
+    def _open(self, run: RunDir) -> Self:
+        from ctr_estimator.trained import Trained
+
+        self._trained = Trained(run, self._config.threads)
+        return self
+
+    def _fitted(self) -> "Trained":
+        if self._trained is None:
+            raise InputError("this model is not fitted. Call fit() or CTRModel.load() first.")
+        return self._trained
+
+
+def _table(frame: Frame, name: str = "", label: Any = None) -> pa.Table:
+    """Convert a frame, adding `label` as the column `name` if it holds the labels themselves."""
+    try:
+        if hasattr(frame, "reset_index"):
+            frame = frame.reset_index(drop=True)  # or Arrow would make a column of the index
+        table = pa.table(frame)
+        if label is not None and not isinstance(label, str):
+            others = [column for column in table.column_names if column != name]
+            table = table.select(others).append_column(name, pa.array(np.asarray(label)))
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"the frame cannot be read as a table: {'; '.join(map(str, error.args))}"
+        ) from error
+    return table

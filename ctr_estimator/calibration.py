@@ -1,0 +1,101 @@
+"""Fit the last steps of the logit on validation rows: the blend with trees, and calibration."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import optimize
+from scipy.special import expit, logit
+
+from model_fn.settings import Output
+
+_CLICKS_A_BIN = 50
+_MOST_BINS = 200
+_BLEND_PRIOR = 20.0  # in units of summed log loss: a few clicks must not decide the weights
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Validation rows, with their logits on the scale of the training rows."""
+
+    learned: np.ndarray
+    margin: np.ndarray | None
+    labels: np.ndarray
+    weights: np.ndarray
+
+    @property
+    def has_both_labels(self) -> bool:
+        return 0 < self.labels @ self.weights < self.weights.sum()
+
+
+def fit_output(rows: Scored, negative_rate: float, calibrate: str | None) -> Output:
+    correction = math.log(negative_rate)
+    logits, output = rows.learned + correction, Output()
+    if rows.margin is not None:
+        parts = np.stack([logits, rows.margin + correction], axis=1)
+        blend, shift = _blend(parts, rows)
+        logits = parts @ blend + shift
+        # The head adds the correction once, after the blend.
+        shift += (blend.sum() - 1) * correction
+        output = Output(model_weight=blend[0], margin_weight=blend[1], shift=shift)
+    if calibrate is None:
+        return output
+    knots = _isotonic_knots(logits, rows) if calibrate == "isotonic" else np.zeros((1, 2))
+    knots[:, 1] += _balancing_shift(_through(knots, logits), rows)
+    return output.model_copy(update={"knots": tuple(map(tuple, knots.tolist()))})
+
+
+def _blend(parts: np.ndarray, rows: Scored) -> tuple[np.ndarray, float]:
+    """Weigh the logits [R, 2]. The shift keeps their mean prediction, not fitting the labels'."""
+    share = rows.weights * min(1, len(rows.weights) / rows.weights.sum())
+    centred = parts - np.average(parts, axis=0, weights=share)
+
+    def loss(x: np.ndarray) -> tuple[float, np.ndarray]:
+        z, off = centred @ x[:2] + x[2], x[:2] - 0.5
+        errors = share * (expit(z) - rows.labels)
+        value = share @ (np.logaddexp(0, z) - rows.labels * z) + _BLEND_PRIOR * off @ off / 2
+        return value, np.append(centred.T @ errors + _BLEND_PRIOR * off, errors.sum())
+
+    bounds = [(0, None), (0, None), (None, None)]
+    blend = optimize.minimize(loss, [0.5, 0.5, parts.mean()], jac=True, bounds=bounds).x[:2]
+    expected = Scored(
+        rows.learned, None, expit(parts) @ (blend + 1e-9) / (blend + 1e-9).sum(), rows.weights
+    )
+    return blend, _balancing_shift(parts @ blend, expected)
+
+
+def _balancing_shift(logits: np.ndarray, rows: Scored) -> float:
+    """The shift that makes the predicted clicks sum to the labels."""
+    reach = 50 + np.abs(logits).max()
+    return optimize.brentq(
+        lambda shift: rows.weights @ (expit(logits + shift) - rows.labels), -reach, reach
+    )
+
+
+def _isotonic_knots(logits: np.ndarray, rows: Scored) -> np.ndarray:
+    """Pool bins of rising logit until their click rates rise, and join the pools' centres."""
+    clicks = rows.weights * rows.labels
+    scarcer = min(clicks.sum(), rows.weights.sum() - clicks.sum())
+    order = np.argsort(logits)
+    bins = int(np.clip(scarcer // _CLICKS_A_BIN, 2, _MOST_BINS))
+    # Bins of equal information, not of equal rows: most rows of a click log say little.
+    information = np.cumsum((rows.weights * (expit(logits) * expit(-logits) + 1e-12))[order])
+    edges = np.unique(
+        logits[order][np.searchsorted(information, information[-1] * np.arange(1, bins) / bins)]
+    )
+    _, place = np.unique(np.searchsorted(edges, logits), return_inverse=True)
+    sums = np.array(
+        [np.bincount(place, x) for x in (rows.weights, clicks, rows.weights * expit(logits))]
+    )
+    pools = optimize.isotonic_regression(sums[1] / sums[0], weights=sums[0]).blocks[:-1]
+    weight, observed, predicted = np.add.reduceat(sums, pools, axis=1)
+    # One more row at the model's own rate keeps a pool with no clicks off 0.
+    own_rate = np.clip(predicted / weight, 1e-9, 1 - 1e-9)
+    x, first = np.unique(logit(own_rate).astype(np.float32), return_index=True)
+    y = np.maximum.accumulate(logit((observed + own_rate) / (weight + 1))[first])
+    return np.stack([x, y], axis=1)
+
+
+def _through(knots: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    x, y = knots.T
+    return np.interp(logits, x, y) + logits - np.clip(logits, x[0], x[-1])

@@ -1,0 +1,75 @@
+"""The command line: `ctr-estimator ...`, or `python run.py ...`."""
+
+import errno
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import typer
+
+from ctr_estimator.cli import core
+from ctr_estimator.stopping import Interrupted, interrupt
+from feature_builder.errors import InputError
+
+COMMANDS = {
+    "train": core.train,
+    "eval": core.evaluate,
+    "predict": core.predict,
+    "export": core.export,
+    "serve": core.serve,
+    "prepare": core.prepare,
+}
+_HELP = """Classic click-through models, from a raw log to a calibrated SavedModel.
+
+Options with no command mean `train`: `--model ffm` alone trains on a built-in synthetic log."""
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def main() -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command, and return the exit status: 2 for the user's input. A bug of ours raises."""
+    app = typer.Typer(
+        help=_HELP, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}
+    )
+    for name, function in COMMANDS.items():
+        app.command(name)(function)
+    arguments = arguments or ["--help"]
+    if arguments[0].startswith("-") and arguments[0] not in ("-h", "--help"):
+        arguments = ["train", *arguments]
+    try:
+        status = typer.main.get_command(app).main(arguments, standalone_mode=False)
+        sys.stdout.flush()
+    except Interrupted as stop:
+        print("Interrupted. Run the same command to go on.", file=sys.stderr)
+        return stop.status
+    except BrokenPipeError:
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+        )  # or the exit would flush again
+        return 0
+    except Exception as error:
+        if (message := _users_problem(error)) is None:
+            raise
+        print(f"error: {' '.join(message.splitlines())}", file=sys.stderr)
+        return 2
+    return status or 0
+
+
+def _users_problem(error: Exception) -> str | None:
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, typer.TyperException):
+        return error.format_message()
+    # TensorFlow and Arrow report these in errors of their own, with the system's words inside.
+    for number in _FULL_DISK:
+        if (reason := os.strerror(number)) in str(error):
+            return f"cannot write: {reason.lower()}. Free some space, then run the same command."
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return None

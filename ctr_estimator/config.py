@@ -1,0 +1,187 @@
+"""Every option of `train`, as a flag and as a key of a TOML file."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+
+from feature_builder.errors import InputError, suggestion
+from feature_builder.options import FeatureOptions, SchemaOptions
+from model_fn import MODELS
+from model_fn.settings import Optimizer
+
+Format = Literal["csv", "criteo", "parquet", "tfrecord", "libffm", "libsvm", "vw"]
+
+_CRITEO_KINDS = {f"I{n}": "numeric" for n in range(1, 14)} | {
+    f"C{n}": "categorical" for n in range(1, 27)
+}
+
+
+def _paths(value: Any) -> Any:
+    return [str(path) for path in value] if isinstance(value, list | tuple) else [str(value)]
+
+
+def _names(value: Any) -> Any:
+    return (
+        [name.strip() for name in value.split(",") if name.strip()]
+        if isinstance(value, str)
+        else value
+    )
+
+
+def _text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float | Path) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+Paths = Annotated[tuple[str, ...], BeforeValidator(_paths)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Text = Annotated[str, BeforeValidator(_text)]
+_AnyCase = BeforeValidator(_lower)
+
+
+def _option(help_: str, default: Any = None, **limits: Any) -> Any:
+    return Field(default, description=help_, **limits)
+
+
+class Reading(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """How to read a log. Later commands remember these, and may override them."""
+
+    format: Annotated[Format | None, _AnyCase] = _option("By default, from the file's name.")
+    names: Names | None = _option("Column names, for a file with no header.")
+    label: Text = _option("The label column.", "label")
+    positive: Text | None = _option("The label that means a click, where it is not plain.")
+    weight: Text | None = _option("A column of row weights.")
+    impressions: Text | None = _option("A column of impressions; the label then counts clicks.")
+    decimal: Literal[".", ","] | None = _option("The decimal mark, where numbers do not show it.")
+    skip_bad_rows: bool = _option("Drop malformed rows, and report how many.", False)
+
+
+class Preparing(Reading, frozen=True):
+    """What decides the prepared data."""
+
+    data: Paths = _option("Training log: a file, folder or glob. Without it, a synthetic log.", ())
+    valid: Paths = _option("Validation log. Without it, rows of --data are held out.", ())
+    valid_share: float = _option("The share of rows held out without --valid.", 0.1, gt=0, le=0.5)
+    time: Text | None = _option("Hold out the latest rows by this column, not random ones.")
+    columns: Names | None = _option("Use only these columns.")
+    ignore: Names = _option("Leave these columns out.", ())
+    numeric: Names = _option("Read these columns as numbers.", ())
+    categorical: Names = _option("Read these columns as categories.", ())
+    min_count: int | None = _option(
+        "Rarer values share one id. By default, from the log's size.", ge=1
+    )
+    negative_rate: float = _option("The share of non-clicks kept for training.", 1.0, gt=0, le=1)
+    seed: int = _option("Seeds the split, the shuffle and the weights.", 0, ge=0, lt=2**31)
+    forest: bool = _option("Tree models: a random forest in place of boosting.", False)
+    leaves_only: bool = _option("Stacked tree models: learn from leaves, not raw fields.", False)
+    features: dict[str, FeatureOptions] = {}
+    lightgbm: dict[str, Any] = {}
+
+
+class Config(Preparing, frozen=True):
+    model: Annotated[str, _AnyCase] = _option(f"One of: {', '.join(MODELS)}.", "ffm")
+    model_dir: Text | None = _option("The run directory. By default, runs/<model>.")
+    test: Paths = _option("Test log, scored once by the best model.", ())
+    epochs: int = _option("The most epochs.", 40, ge=1)
+    early_stop: bool = _option("Stop when validation NE no longer falls.", True)
+    trials: bool = _option("Let short trials on validation rows choose what is not set.", True)
+    factor_dim: int | None = _option("Factors in a vector.", ge=1, le=1024)
+    regions: int = _option("mlr: the regions of the mixture.", 12, ge=1, le=512)
+    optimizer: Annotated[Optimizer, _AnyCase] = _option("The update rule.", "adagrad")
+    learning_rate: float | None = _option("By default, the optimizer's own.", gt=0)
+    batch_size: int | None = _option(
+        "Rows in an update. By default, from the log's size.", ge=1, le=1 << 20
+    )
+    l2: float | None = _option("L2 penalty.", ge=0)
+    linear_l2: float | None = _option("L2 penalty of the linear weights, if not --l2.", ge=0)
+    leaf_l2: float | None = _option("How many times the L2 a tree leaf pays.", ge=0)
+    l1: float = _option("L1 penalty.", 0.0, ge=0)
+    l21: float = _option("L2,1 penalty, which drops an id's whole vector.", 0.0, ge=0)
+    calibrate: Annotated[Literal["global", "isotonic"] | None, _AnyCase] = _option(
+        "Fit a calibration on validation rows."
+    )
+    kernel: Annotated[Literal["auto", "fused", "stock"], _AnyCase] = _option(
+        "Train with the C++ ops or TensorFlow's own.", "auto"
+    )
+    threads: int | None = _option("By default, every core, up to 16.", ge=1, le=256)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.model not in MODELS:
+            raise ValueError(f'unknown model "{self.model}". Choose from: {", ".join(MODELS)}')
+        if self.model == "mf" and len(self.columns or ()) != 2:
+            raise ValueError("mf needs its two columns, as in --columns user,item")
+        if both := set(self.numeric) & set(self.categorical):
+            raise ValueError(f'"{both.pop()}" is in both --numeric and --categorical')
+        if not self.data and (self.valid or self.test):
+            raise ValueError("--valid and --test need --data")
+        if not MODELS[self.model].trees and (self.forest or self.leaves_only or self.lightgbm):
+            raise ValueError(f"{self.model} has no trees for --forest, --leaves-only or [lightgbm]")
+        if self.l21 and self.optimizer == "ftrl":
+            raise ValueError("ftrl takes --l1 but not --l21")
+        return self
+
+    @property
+    def directory(self) -> Path:
+        return Path(self.model_dir or f"runs/{self.model}")
+
+    def schema_options(self) -> SchemaOptions:
+        features = dict(self.features)
+        codes = (*self.categorical, *(self.columns or () if self.model == "mf" else ()))
+        for kind, names in (("numeric", self.numeric), ("categorical", codes)):
+            for name in names:
+                if name not in features or features[name].column_kind != kind:
+                    features[name] = FeatureOptions.model_validate({"kind": kind})
+        if self.format == "criteo":
+            for name, kind in _CRITEO_KINDS.items():
+                if name not in features or not features[name].column_kind:
+                    features[name] = FeatureOptions.model_validate({"kind": kind})
+        return SchemaOptions(
+            columns=self.columns,
+            ignore=self.ignore,
+            features=features,
+            min_count=self.min_count,
+            decimal=self.decimal,
+        )
+
+    def replace(self, **changes: Any) -> "Config":
+        return make_config(self.model_dump(exclude_defaults=True) | changes)
+
+
+def flag(key: str) -> str:
+    return f"[{key}]" if key in ("features", "lightgbm") else "--" + key.replace("_", "-")
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"--config {file} cannot be read: {error}.") from error
+    return {key.lower().replace("-", "_"): value for key, value in table.items()}
+
+
+def make_config(flags: dict[str, Any], file: Path | None = None) -> Config:
+    """Validate options. Flags win over the file."""
+    try:
+        return Config.model_validate((read_toml(file) if file else {}) | flags)
+    except ValidationError as error:
+        raise InputError(_explain(error.errors()[0], flags, file)) from error
+
+
+def _explain(problem: Any, flags: dict[str, Any], file: Path | None) -> str:
+    path = [str(part) for part in problem["loc"]]
+    message = problem["msg"].removeprefix("Value error, ")
+    if not path:
+        return f"{message}."
+    in_file = f"{file}: " if path[0] not in flags else ""
+    if problem["type"] == "extra_forbidden":
+        known = (FeatureOptions if path[0] == "features" else Config).model_fields
+        return f'{in_file}unknown key "{".".join(path)}". {suggestion(path[-1], known)}'
+    name = ".".join(path) if in_file or len(path) > 1 else flag(path[0])
+    shown = "" if isinstance(problem["input"], dict) else f" is {problem['input']!r}"
+    return f"{in_file}{name}{shown}: {message[0].lower()}{message[1:]}."

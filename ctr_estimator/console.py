@@ -1,0 +1,92 @@
+"""What the user sees while a command runs."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TextIO
+
+import rich.console
+import rich.progress
+from rich.cells import cell_len
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
+class Console:
+    """Prints text to `out`, if there is one. Warnings and progress bars go to standard error."""
+
+    def __init__(
+        self, out: TextIO | None = None, warn: Callable[[str], None] | None = None
+    ) -> None:
+        self._out, self._warn = out, warn
+        self._bar: rich.progress.Progress | None = None
+
+    def say(self, text: str = "") -> None:
+        if self._out:
+            self._print(text, self._out)
+
+    def warn(self, text: str) -> None:
+        if self._warn:
+            self._warn(text)
+        else:
+            self._print(f"warning: {text}", sys.stderr)
+
+    def table(
+        self, header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1
+    ) -> None:
+        """The first columns align left, and the numbers after them right."""
+        lines = [[_printable(cell) for cell in line] for line in (header, *rows)]
+        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+        for line in lines:
+            pads = [
+                " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)
+            ]
+            cells = [
+                cell + pad if place < text_columns else pad + cell
+                for place, (cell, pad) in enumerate(zip(line, pads, strict=True))
+            ]
+            self.say("  ".join(cells).rstrip())
+
+    @contextmanager
+    def progress(self, what: str, rows: int | None = None) -> Iterator[Callable[[int], None]]:
+        """Show a bar on a terminal, and yield the function that advances it by some rows."""
+        if not (self._out and sys.stderr.isatty()) or self._bar:
+            yield lambda rows: None
+            return
+        bar = rich.progress.Progress(
+            rich.progress.TextColumn(what, markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.TextColumn("{task.completed:,.0f} rows"),
+            rich.progress.TimeElapsedColumn(),
+            console=rich.console.Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        task = bar.add_task(what, total=rows)
+
+        def advance(count: int) -> None:
+            done = bar.tasks[0].completed + count
+            bar.update(task, completed=done % rows if rows else done)  # each epoch starts anew
+
+        try:
+            with bar:
+                self._bar = bar
+                yield advance
+        finally:
+            self._bar = None
+
+    def _print(self, text: str, stream: TextIO) -> None:
+        if self._bar and stream.isatty():
+            self._bar.console.print(
+                _printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True
+            )
+        else:
+            print(_printable(text), file=stream, flush=True)
+
+
+def _printable(text: str) -> str:
+    """Keep control characters in users' data from reaching the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

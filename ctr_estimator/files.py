@@ -1,0 +1,46 @@
+"""Make files appear whole or not at all."""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yield a path to write, which takes the target's place if the block ends well."""
+    if target.exists() and not target.is_file():
+        yield target  # a pipe or a device, such as /dev/stdout
+        return
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.draft")
+    try:
+        yield draft
+        flush([draft])
+        draft.replace(target)
+        flush([target.parent])
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(target: Path, text: str) -> None:
+    with replacing(target) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def flush(paths: Iterable[Path]) -> None:
+    """Put files and folders on the disk, so that they outlast a machine that loses power."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def next_number(folder: Path) -> Path:
+    """Return the path of a child whose number is higher than any there."""
+    names = [child.name for child in folder.iterdir()] if folder.exists() else []
+    return folder / str(1 + max((int(name) for name in names if name.isdecimal()), default=0))

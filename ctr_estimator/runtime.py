@@ -1,0 +1,34 @@
+"""Set up the process before TensorFlow is imported."""
+
+import importlib.metadata
+import logging
+import os
+import warnings
+
+from feature_builder.errors import InputError
+
+
+def default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, 16)
+
+
+def limit_threads(threads: int | None) -> None:
+    if threads:
+        os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["OMP_NUM_THREADS"] = str(threads)
+
+
+def configure(verbose: bool = False) -> None:
+    """Refuse a TensorFlow that has no Estimator, and silence the one that has."""
+    version = importlib.metadata.version("tensorflow")
+    if not version.startswith("2.15."):
+        raise InputError(
+            f"TensorFlow {version} is installed, but tf.estimator ended with 2.15. On Python 3.11, "
+            'run: pip install "tensorflow==2.15.1" "tensorflow-estimator==2.15.0"'
+        )
+    if verbose:
+        logging.getLogger("tensorflow").setLevel(logging.INFO)
+        return
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logging.getLogger("tensorflow").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", module=r"(tensorflow|keras|tensorboard|google)\w*(\.|$)")
