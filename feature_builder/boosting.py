@@ -1,0 +1,104 @@
+"""Grow trees with LightGBM: repeatably, silently, and only of a kind that `Trees` can hold."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import lightgbm as lgb
+import numpy as np
+
+from feature_builder.errors import InputError, suggestion
+
+Parameters = dict[str, Any]  # LightGBM's, by their main names
+
+_REPEATABLE = {"objective": "binary", "deterministic": True, "force_col_wise": True}
+_LOGISTIC = ("binary", "cross_entropy", "xentropy")
+_COLUMNS_ARE_OURS = "the columns come from the log; see --label, --categorical and --ignore"
+_REFUSED = {
+    "linear_tree": "the exported trees hold one number in each leaf",
+    "pred_early_stop": "the exported trees are always walked to the end",
+    "input_model": "the trees grow anew on each log's own columns",
+    "machines": "the trees grow on one machine",
+    "machine_list_filename": "the trees grow on one machine",
+    "categorical_feature": _COLUMNS_ARE_OURS,
+    "ignore_column": _COLUMNS_ARE_OURS,
+    "label_column": _COLUMNS_ARE_OURS,
+    "weight_column": _COLUMNS_ARE_OURS,
+    "group_column": _COLUMNS_ARE_OURS,
+}
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """R rows as the trees see them. A label is the share of a row's weight that clicked."""
+
+    inputs: np.ndarray  # [R, C] float64
+    labels: np.ndarray
+    weights: np.ndarray
+
+    def dataset(self, **options: Any) -> lgb.Dataset:
+        """LightGBM takes labels of 0 and 1, so a row with both outcomes becomes two."""
+        by_label = np.stack([1 - self.labels, self.labels], axis=1) * self.weights[:, np.newaxis]
+        row, label = by_label.nonzero()
+        inputs = self.inputs if len(row) == len(self.inputs) else self.inputs[row]
+        return lgb.Dataset(inputs, label, weight=by_label[row, label], **options)
+
+
+def checked_parameters(given: Mapping[str, Any]) -> Parameters:
+    """Return a user's parameters under their main names, so that they replace ours."""
+    aliases = lgb.basic._ConfigAliases._get_all_param_aliases()
+    main_names = {alias: name for name, others in aliases.items() for alias in others}
+    checked: Parameters = {}
+    for key, value in given.items():
+        if (name := main_names.get(key)) is None:
+            raise InputError(f'[lightgbm]: unknown key "{key}". {suggestion(key, main_names)}')
+        if name in checked:
+            raise InputError(f'[lightgbm]: "{key}" sets {name} a second time. Keep one.')
+        if name in _REFUSED and value not in (False, "false"):
+            raise InputError(f"[lightgbm]: {key} cannot be set, as {_REFUSED[name]}.")
+        if name == "objective" and value not in _LOGISTIC:
+            raise InputError(f'[lightgbm]: {key} is {value!r}, but clicks need "binary".')
+        if name in ("num_iterations", "early_stopping_round") and type(value) is not int:
+            raise InputError(f"[lightgbm]: {key} is {value!r}, expected a whole number.")
+        checked[name] = value
+    return checked
+
+
+def grow(
+    train: Matrix, valid: Matrix | None, categorical: list[int], parameters: Parameters
+) -> lgb.Booster:
+    """Return the trees, cut back to the best round on `valid` if the parameters stop early."""
+    parameters = _REPEATABLE | parameters | {"verbosity": -1}
+    if parameters.get("force_row_wise"):
+        del parameters["force_col_wise"]
+    if valid is None:
+        parameters.pop("early_stopping_round", None)
+    rows = train.dataset(categorical_feature=categorical)
+    with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as starting:
+        starting.enter_context(_no_stderr())
+        try:
+            return lgb.train(
+                parameters,
+                rows,
+                valid_sets=[valid.dataset(reference=rows)] if valid else None,
+                callbacks=[lambda _: starting.close()],
+            )
+        except (lgb.basic.LightGBMError, TypeError, ValueError) as error:
+            reason = " ".join(str(error).partition(" at /")[0].split()).rstrip(".")
+            raise InputError(f"[lightgbm]: LightGBM refuses these parameters: {reason}.") from error
+
+
+@contextlib.contextmanager
+def _no_stderr() -> Iterator[None]:
+    """LightGBM's C++ prints a bad parameter before it raises it, whatever the verbosity."""
+    saved, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 2)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+        os.close(nowhere)
