@@ -53,7 +53,7 @@ def _shown(value: Any) -> str:
         }
         return str(options) if options else "unset"
     return (
-        ",".join(value) or "unset"
+        ",".join(map(str, value)) or "unset"
         if isinstance(value, tuple)
         else "unset"
         if value is None

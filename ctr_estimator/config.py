@@ -76,6 +76,9 @@ class Preparing(Reading, frozen=True):
         "Rarer values share one id. By default, from the log's size.", ge=1
     )
     negative_rate: float = _option("The share of non-clicks kept for training.", 1.0, gt=0, le=1)
+    sample_rate: float = _option("The share of all rows kept for training.", 1.0, gt=0, le=1)
+    # Only the rows from one `time` up to another, or, without `time`, between two row numbers.
+    window: tuple[float, float] | None = None
     seed: int = _option("Seeds the split, the shuffle and the weights.", 0, ge=0, lt=2**31)
     forest: bool = _option("Tree models: a random forest in place of boosting.", False)
     leaves_only: bool = _option("Stacked tree models: learn from leaves, not raw fields.", False)
@@ -94,6 +97,7 @@ class Config(Preparing, frozen=True):
     regions: int = _option("mlr: the regions of the mixture.", 12, ge=1, le=512)
     optimizer: Annotated[Optimizer, _AnyCase] = _option("The update rule.", "adagrad")
     learning_rate: float | None = _option("By default, the optimizer's own.", gt=0)
+    linear_rate: float | None = _option("Rate of the linear weights, if not --learning-rate.", gt=0)
     batch_size: int | None = _option(
         "Rows in an update. By default, from the log's size.", ge=1, le=1 << 20
     )
@@ -154,7 +158,7 @@ class Config(Preparing, frozen=True):
 
 
 def flag(key: str) -> str:
-    return f"[{key}]" if key in ("features", "lightgbm") else "--" + key.replace("_", "-")
+    return f"[{key}]" if key in ("features", "lightgbm", "window") else "--" + key.replace("_", "-")
 
 
 def read_toml(file: Path) -> dict[str, Any]:

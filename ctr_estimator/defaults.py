@@ -86,7 +86,7 @@ def _given(config: Config) -> dict[str, Any]:
         "factor_dim": config.factor_dim,
         "batch_size": config.batch_size,
         "learning_rate": config.learning_rate,
-        "linear_rate": config.learning_rate,
+        "linear_rate": config.linear_rate or config.learning_rate,
         "l2": config.l2,
         "linear_l2": config.l2 if config.linear_l2 is None else config.linear_l2,
         "leaf_l2_ratio": config.leaf_l2,

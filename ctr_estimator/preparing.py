@@ -15,6 +15,7 @@ from ctr_estimator.sizes import check_memory
 from ctr_estimator.state import State, whole_if_near
 from feature_builder.errors import InputError
 from feature_builder.inference import Inferred
+from input_fn.log import Log
 from input_fn.preparation import Preparation
 from input_fn.prepared import Prepared
 from input_fn.split import Split
@@ -86,6 +87,20 @@ def data_summary(prepared: Prepared) -> dict[str, int | float]:
     }
 
 
+def open_split(config: Config, valid: Log | None = None) -> Split:
+    time_options = config.features.get(config.time or "")
+    return Split(
+        logs.open_log(config, config.data),
+        valid,
+        share=config.valid_share,
+        time=config.time,
+        time_format=time_options and time_options.format,
+        seed=config.seed,
+        sample_rate=config.sample_rate,
+        window=config.window,
+    )
+
+
 def _prepare(
     config: Config, data_format: str, folder: Path, console: Console, readers: int
 ) -> Prepared:
@@ -93,15 +108,7 @@ def _prepare(
     if config.valid:
         reading = config.replace(format=logs.later_format(config.valid, data_format))
         valid = logs.open_held_out(reading, config.valid, console)
-    time_options = config.features.get(config.time or "")
-    split = Split(
-        logs.open_log(config, config.data),
-        valid,
-        share=config.valid_share,
-        time=config.time,
-        time_format=time_options and time_options.format,
-        seed=config.seed,
-    )
+    split = open_split(config, valid)
     threads = config.threads or runtime.default_threads()
     steps = Preparation(
         split, folder, config.schema_options(), config.negative_rate, config.seed, threads, readers

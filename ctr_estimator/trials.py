@@ -23,11 +23,13 @@ _WORK = 8e10  # in multiply-adds, roughly: some twenty seconds of the fused kern
 _TYPICAL_EPOCHS = 5
 _CLEAR_GAIN = 3e-4  # a smaller relative fall in NE is noise
 
+GiveUp = Callable[[list[float]], bool]  # is shown each epoch's NE so far
+
 
 class _TrialHook(CountingHook):
-    def __init__(self, engine: Engine, prepared: Prepared) -> None:
+    def __init__(self, engine: Engine, prepared: Prepared, give_up: GiveUp | None) -> None:
         super().__init__()
-        self._engine, self._prepared = engine, prepared
+        self._engine, self._prepared, self._give_up = engine, prepared, give_up
         self.history: list[float] = []
 
     def begin(self) -> None:
@@ -41,13 +43,16 @@ class _TrialHook(CountingHook):
             self.history.append(self._validation.ne(context.session))
             if not math.isfinite(self.history[-1]):
                 raise Diverged
-            if has_stalled(self.history, epoch_rows):
+            hopeless = self._give_up and self._give_up(self.history)
+            if hopeless or has_stalled(self.history, epoch_rows):
                 context.request_stop()
 
 
-def learning_curve(engine: Engine, prepared: Prepared, epochs: int) -> list[float]:
+def learning_curve(
+    engine: Engine, prepared: Prepared, epochs: int, give_up: GiveUp | None = None
+) -> list[float]:
     """Train until validation NE stalls, saving nothing, and return each epoch's NE."""
-    hook = _TrialHook(engine, prepared)
+    hook = _TrialHook(engine, prepared, give_up)
 
     def batches() -> tf.data.Dataset:
         return input_fn(

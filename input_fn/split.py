@@ -37,7 +37,11 @@ class Part:
 
 
 class Split:
-    """Without a validation log, holds out a share of the rows: at random, or the latest."""
+    """Without a validation log, holds out a share of the rows: at random, or the latest.
+
+    `sample_rate` thins the training rows. With a `window` of `positions`, no other row is used,
+    and those held out are random ones.
+    """
 
     def __init__(
         self,
@@ -48,13 +52,16 @@ class Split:
         time: str | None = None,
         time_format: str | None = None,
         seed: int = 0,
+        sample_rate: float = 1.0,
+        window: tuple[float, float] | None = None,
     ) -> None:
+        self._sample_rate, self._window = sample_rate, window
         self.log, self.time, self._valid, self._seed = log, time, valid, seed
         self._replay: list[Labelled] | None = None
         self._time_layout = time_format
         self._share, self._cut = 0.0 if valid else share, np.inf
         self.description = "Validating on --valid."
-        if time and self._share:
+        if time and self._share and not window:
             self._cut, shown = self._time_cut(time)
             self.description = f'No --valid: holding out the latest rows, "{time}" from {shown} on.'
         elif self._share:
@@ -63,11 +70,23 @@ class Split:
     def training_log(self) -> Iterator[Part]:
         first_row = 0
         for rows in self._labelled():
-            valid = rows.weights * self._held_out(rows.block, first_row)
-            yield Part(
-                rows.block, rows.labels, rows.weights - valid, valid, first_row, rows.skipped
-            )
+            weights = rows.weights
+            if self._window:
+                positions = self.positions(rows.block, first_row)
+                weights = weights * ((self._window[0] <= positions) & (positions < self._window[1]))
+            valid = weights * self._held_out(rows.block, first_row)
+            train = weights - valid
+            if self._sample_rate < 1:
+                numbers = first_row + np.arange(rows.block.rows)
+                train *= _uniform(numbers, self._seed + 2) < self._sample_rate
+            yield Part(rows.block, rows.labels, train, valid, first_row, rows.skipped)
             first_row += rows.block.rows
+
+    def positions(self, block: Block, first_row: int) -> np.ndarray:
+        """Return each row's time or, where no column tells it, its number in the log."""
+        if self.time and block.rows:
+            return self._times(block, self.time)[0]
+        return first_row + np.arange(block.rows, dtype=float)
 
     def all_parts(self) -> Iterator[Part]:
         yield from self.training_log()
@@ -88,7 +107,7 @@ class Split:
     def _held_out(self, block: Block, first_row: int) -> np.ndarray:
         if not self._share or not block.rows:
             return np.zeros(block.rows, bool)
-        if self.time:
+        if self.time and not self._window:
             return self._times(block, self.time)[0] >= self._cut
         # One row from each run of 1/share rows, so a sorted or tiny log is split evenly too.
         row = first_row + np.arange(block.rows)
