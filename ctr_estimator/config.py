@@ -102,6 +102,7 @@ class Config(Preparing, frozen=True):
         "Rows in an update. By default, from the log's size.", ge=1, le=1 << 20
     )
     l2: float | None = _option("L2 penalty.", ge=0)
+    l2_power: float | None = _option("A vector's L2 grows as its count to this.", ge=0, le=2)
     linear_l2: float | None = _option("L2 penalty of the linear weights, if not --l2.", ge=0)
     leaf_l2: float | None = _option("How many times the L2 a tree leaf pays.", ge=0)
     l1: float = _option("L1 penalty.", 0.0, ge=0)

@@ -13,7 +13,7 @@ _STARTS: dict[str, dict[str, Any]] = {
     "poly2": {"linear_rate": 0.3, "learning_rate": 0.3, "l2": 0.01},
     "fm": {"factor_dim": 16, "l2": 3.0},
     "mf": {"factor_dim": 16, "l2": 3.0},
-    "ffm": {"factor_dim": 4, "l2": 1.5},
+    "ffm": {"factor_dim": 4, "l2": 1.5, "learning_rate": 0.2},
     "gbdt": {},
     "gbdt_lr": {"linear_rate": 0.4, "leaf_l2_ratio": 10.0},
     "gbdt_ffm": {"factor_dim": 4, "l2": 1.5, "leaf_l2_ratio": 10.0},
@@ -65,7 +65,7 @@ def search_space(config: Config) -> tuple[list[dict[str, float]], list[Ladder]]:
     if not config.trials or module == "gbdt":
         return [], []
     shapes: list[dict[str, float]] = []
-    if module in ("fm", "ffm") and "l2" not in given:
+    if module in ("fm", "ffm") and not given.keys() & {"l2", "l2_power"}:
         # The same L2 on every vector, or L2 in step with the id's count, or between the two.
         shapes = [{"l2_power": 0.5, "l2": 0.4}, {"l2_power": 1.0, "l2": 0.15}]
     ladders = [
@@ -88,6 +88,7 @@ def _given(config: Config) -> dict[str, Any]:
         "learning_rate": config.learning_rate,
         "linear_rate": config.linear_rate or config.learning_rate,
         "l2": config.l2,
+        "l2_power": config.l2_power,
         "linear_l2": config.l2 if config.linear_l2 is None else config.linear_l2,
         "leaf_l2_ratio": config.leaf_l2,
     }
