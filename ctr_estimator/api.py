@@ -43,8 +43,8 @@ class CTRModel:
     def load(cls, model_dir: FilePath) -> Self:
         """Open the run directory of `fit` or of `train`."""
         run = RunDir.open(Path(model_dir))
-        model = cls(**run.state.config.model_dump(exclude_defaults=True) | {"model_dir": model_dir})
-        return model._open(run)
+        options = run.state.config.model_dump(exclude_defaults=True, exclude={"model_dir"})
+        return cls(model_dir=model_dir, **options)._open(run)
 
     def fit(
         self, frame: Frame, label: Any = None, *, valid: Frame = None, overwrite: bool = False

@@ -75,7 +75,7 @@ def run_estimator(
         raise Diverged from None
 
 
-def save_checkpoint(run: RunDir, session: tf.compat.v1.Session) -> str:
+def save_checkpoint(run: RunDir, session: tf.compat.v1.Session, tag: str = "") -> str:
     """Write the session's variables to disk, and return the name to commit them by."""
     (saver,) = session.graph.get_collection(tf.compat.v1.GraphKeys.SAVERS)
     step = session.run(tf.compat.v1.train.get_global_step(session.graph))
@@ -83,7 +83,10 @@ def save_checkpoint(run: RunDir, session: tf.compat.v1.Session) -> str:
     folder.mkdir(exist_ok=True)
     prefix = Path(
         saver.save(
-            session, str(folder / f"model.ckpt-{step}"), write_meta_graph=False, write_state=False
+            session,
+            str(folder / f"model.ckpt-{tag}{step}"),
+            write_meta_graph=False,
+            write_state=False,
         )
     )
     files.flush([*folder.glob(f"{prefix.name}.*"), folder])

@@ -94,7 +94,7 @@ def open_split(config: Config, valid: Log | None = None) -> Split:
         valid,
         share=config.valid_share,
         time=config.time,
-        time_format=time_options and time_options.format,
+        time_format=time_options.format if time_options else None,
         seed=config.seed,
         sample_rate=config.sample_rate,
         window=config.window,

@@ -7,6 +7,7 @@ import numpy as np
 
 from ctr_estimator.calibration import Scored, fit_output
 from ctr_estimator.console import Console
+from ctr_estimator.embeddings import Embeddings, has_vectors
 from ctr_estimator.engine import Engine
 from ctr_estimator.exporting import export_version
 from ctr_estimator.run_dir import RunDir
@@ -39,6 +40,8 @@ def publish(
             return input_fn(valid, batch_size=engine.rows_at_once, shuffle=False)
 
         metrics = evaluate_input(engine, path, batches, (run.path, "best"))
+    if has_vectors(engine):
+        Embeddings.of(engine, path).write_projector(run.path)
     version = export_version(engine, path, run.path / "export")
     return Exported(
         prepared=run.relative(prepared.folder),

@@ -21,6 +21,9 @@ _OUR_NAMES = (
     "checkpoint",
     "export",
     "synthetic",
+    "projector",
+    "projector_config.pbtxt",
+    "eval_best",
     "eval_valid",
     "eval_test",
 )
@@ -95,7 +98,8 @@ class RunDir:
     def sweep(self) -> None:
         """Delete the prepared data, checkpoints and drafts that `run.json` does not refer to."""
         state, exported = self.state, self.state.exported
-        wanted = {state.prepared, state.progress.latest, state.progress.best}
+        wanted = {state.prepared}
+        wanted |= set() if state.updates else {state.progress.latest, state.progress.best}
         wanted |= {exported.prepared, exported.checkpoint} if exported else set()
         for folder in self.path.glob("prepared/*"):
             if folder.name.isdecimal() and self.relative(folder) not in wanted:
@@ -110,6 +114,7 @@ class RunDir:
         for pattern in ("", "eval_valid/", "eval_best/", "eval_test/"):
             for file in self.path.glob(f"{pattern}events.out.tfevents.*"):
                 file.unlink()
+        (self.path / "projector_config.pbtxt").unlink(missing_ok=True)
 
 
 def _delete(path: Path) -> None:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from ctr_estimator.engine import Engine
@@ -46,5 +47,5 @@ class Validation:
 
     def ne(self, session: tf.compat.v1.Session) -> float:
         """Quicker than `metrics`, which clears and scans a large histogram."""
-        loss, weight = sum(session.run(self._sums).astype(float) for _ in range(self._batches))
+        loss, weight = np.sum([session.run(self._sums) for _ in range(self._batches)], 0, float)
         return loss / weight / self._entropy

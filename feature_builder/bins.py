@@ -52,8 +52,8 @@ def choose_edges(histogram: Histogram) -> np.ndarray:
     """Cut by the values' spread, then wherever the click rate plainly jumps inside a bin."""
     if len(histogram.values) < 2:
         return np.empty(0)
-    starts = _drop_thin_bins(histogram, _spread_starts(histogram))
-    starts = np.array(_split_at_jumps(histogram, starts), int)
+    by_spread = _drop_thin_bins(histogram, _spread_starts(histogram))
+    starts = np.array(_split_at_jumps(histogram, by_spread), int)
     below, above = histogram.values[starts - 1], histogram.values[starts]
     # Midway, so that a value keeps its bin when a tf.Example rounds it to float32.
     midway = below / 2 + above / 2

@@ -13,14 +13,14 @@ from feature_builder.kinds import infer_kind
 from feature_builder.numbers import parse_numbers
 from feature_builder.options import FeatureOptions, SchemaOptions
 from feature_builder.review import ColumnReport, review
-from feature_builder.schema import FIRST_VALUE, Column, Field, Schema
+from feature_builder.schema import FIRST_VALUE, Column, ExampleType, Field, Schema
 from feature_builder.tally import Counts
 from feature_builder.times import UNIX, parse_times
 
 MAX_SLOTS = 20_000
 CROSS_BUCKETS = 100_000
 
-_EXAMPLE_TYPES = {"integer": "int64", "float": "float32", "text": "string"}
+_EXAMPLE_TYPES: dict[str, ExampleType] = {"integer": "int64", "float": "float32", "text": "string"}
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,9 @@ def _column(
         decimal = parse_numbers(counts.tokens, name, options.decimal).decimal
     elif kind == "timestamp":
         time_format = wishes.format or _time_format(name, counts)
-    usual_type = "float32" if kind == "numeric" else "int64" if time_format == UNIX else "string"
+    usual_type: ExampleType = (
+        "float32" if kind == "numeric" else "int64" if time_format == UNIX else "string"
+    )
     column = Column(
         name=name,
         kind=kind,
@@ -118,6 +120,13 @@ def _time_format(name: str, counts: Counts) -> str | None:
 def _vocabulary(counts: Counts, wishes: FeatureOptions, min_count: int) -> pa.StringArray:
     if wishes.vocabulary:
         return pa.array([token for token in dict.fromkeys(wishes.vocabulary) if token], pa.string())
+    return frequent_tokens(counts, wishes, min_count)
+
+
+def frequent_tokens(counts: Counts, wishes: FeatureOptions, min_count: int) -> pa.StringArray:
+    """Return the tokens that earn an id: none, where the user fixed the vocabulary."""
+    if wishes.vocabulary:
+        return counts.tokens[:0]
     if counts.distinct > 0.9 * counts.filled:
         min_count = max(min_count, 2)  # a weight for each row would only memorise its label
     return counts.tokens.filter(counts.seen >= (wishes.min_count or min_count))

@@ -50,7 +50,7 @@ def review(
             if _gives_label_away(*groups, log if whole else (groups[0].sum(), groups[1].sum())):
                 warnings.append(f'column "{name}" alone gives the label away. {remedy}')
 
-    kind = "multi-valued" if column.multi_valued else column.kind
+    kind: str = "multi-valued" if column.multi_valued else column.kind
     if fields[0].encoding in ("hash", "scaled"):
         kind += ", hashed" if fields[0].encoding == "hash" else ", scaled"
     ids = sum(field.size for field in fields)

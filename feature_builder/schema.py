@@ -20,6 +20,7 @@ from feature_builder.times import UNIX
 MISSING, RARE, FIRST_VALUE = 0, 1, 2
 
 Kind = Literal["categorical", "numeric", "timestamp"]
+ExampleType = Literal["string", "int64", "float32"]
 Encoding = Literal["vocabulary", "hash", "bins", "scaled", "hour", "weekday", "cross", "leaf"]
 
 
@@ -33,7 +34,7 @@ class Column(BaseModel, frozen=True):
     slots: int = 1
     decimal: Decimal | None = None
     time_format: str | None = None
-    example_type: Literal["string", "int64", "float32"] = "string"  # in a tf.Example
+    example_type: ExampleType = "string"  # in a tf.Example
 
     @property
     def takes_numbers(self) -> bool:

@@ -75,7 +75,7 @@ class BlockFeed:
         """Yield runs of the block's rows, each with its feed."""
         if not block.rows:
             return
-        all_cells, shared = self._cells(block), {}
+        all_cells, shared = self._cells(block), FeedDict()
         for column, cells in zip(self._columns, all_cells, strict=True):
             distinct = self._distinct_values(column, cells, block, decimal)
             shared |= zip(self._distinct[column.name], distinct, strict=True)

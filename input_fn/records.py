@@ -114,7 +114,9 @@ class RecordWriter:
         for record in tf.compat.v1.io.tf_record_iterator(str(path)):
             features, rows = tf.train.Example.FromString(record).features.feature, {}
             for name in self._arrays:
-                array = np.frombuffer(features[name].bytes_list.value[0], dtype_of(name))
+                array: np.ndarray = np.frombuffer(
+                    features[name].bytes_list.value[0], dtype_of(name)
+                )
                 rows[name] = array.reshape(-1, self._slots) if name in ("ids", "values") else array
             writer.add(rows)
         records = writer.close()

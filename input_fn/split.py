@@ -97,7 +97,7 @@ class Split:
         if self._replay is not None:
             yield from self._replay
             return
-        kept, size = [], 0
+        kept, size = list[Labelled](), 0
         for rows in self.log.labelled():
             size += sum(column.nbytes for column in rows.block.columns.values())
             kept = [*kept, rows] if size <= _REPLAY_BYTES else []
@@ -128,7 +128,7 @@ class Split:
         later = sample[sample > sample.min()]
         if not later.size:
             raise InputError(f'--time "{name}" has one value, so no row is later. Pass --valid.')
-        cut = max(np.quantile(sample, 1 - self._share, method="higher"), later.min())
+        cut = float(max(np.quantile(sample, 1 - self._share, method="higher"), later.min()))
         return cut, str(iso_text(np.array([cut]))[0]) if dates else f"{cut:.15g}"
 
     def _times(self, block: Block, name: str) -> tuple[np.ndarray, bool]:

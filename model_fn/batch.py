@@ -28,7 +28,9 @@ class Batch:
         shape = [None, len(self.layout.slot_fields)]
         self.ids = tf.ensure_shape(tf.cast(features["ids"], tf.int32), shape)
         self.values = tf.ensure_shape(features["values"], shape)
-        self.labels = None if labels is None else tf.cast(tf.reshape(labels, [-1]), tf.float32)
+        self.labels: tf.Tensor = (
+            None if labels is None else tf.cast(tf.reshape(labels, [-1]), tf.float32)
+        )
         self.row_weights = (
             features["weights"] if "weights" in features else tf.ones(tf.shape(self.ids)[:1])
         )

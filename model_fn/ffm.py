@@ -17,9 +17,9 @@ def interaction(vx: tf.Tensor, slot_fields: Sequence[int]) -> tf.Tensor:
         sum_{i<j} <v[i, field(j)], v[j, field(i)]> x_i x_j
             = 1/2 * (sum_{f,g} <t[f, g], t[g, f]> - sum_i |v[i, field(i)] x_i|^2)
     """
-    slots, fields = len(slot_fields), slot_fields[-1] + 1
+    fields = max(slot_fields) + 1
     factors = vx.shape[2] // fields
-    if slots == fields:
+    if list(slot_fields) == list(range(fields)):
         # A field's only slot has no partner inside it, so the diagonal drops out.
         return _half_mirrored_sum(vx, np.kron(1 - np.eye(fields), np.ones(factors)))
     slot_in_field = np.eye(fields, dtype=np.float32)[:, list(slot_fields)]  # [F, S]

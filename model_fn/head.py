@@ -50,6 +50,10 @@ def fused_spec(
     if batch.mode != Modes.TRAIN:
         linear, interaction = kernels.terms(kind, batch.ids, batch.values, **shared)
         return spec(batch, _named(linear, interaction, v), [])
+
+    def squares(weights: Weights) -> tf.Variable:
+        return weights.table.slot("accumulator", settings.accumulator).whole
+
     linear, interaction, logits = kernels.adagrad_steps(
         kind,
         batch.ids,
@@ -57,9 +61,7 @@ def fused_spec(
         batch.labels,
         batch.row_weights,
         bias=bias.table.whole,
-        accumulators=tuple(
-            x and x.table.slot("accumulator", settings.accumulator).whole for x in (bias, w, v)
-        ),
+        accumulators=(squares(bias), squares(w), v and squares(v)),
         penalties=batch.penalties,
         batch_size=settings.batch_size,
         linear_rate=settings.linear_rate,

@@ -19,6 +19,8 @@ COMMANDS = {
     "export": core.export,
     "serve": core.serve,
     "prepare": core.prepare,
+    "update": core.update,
+    "embeddings": core.embeddings,
 }
 _HELP = """Classic click-through models, from a raw log to a calibrated SavedModel.
 

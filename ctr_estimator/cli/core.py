@@ -17,6 +17,12 @@ from ctr_estimator.run_dir import RunDir
 from ctr_estimator.state import Metrics
 from feature_builder.errors import InputError
 
+Spreadsheet = Annotated[
+    bool, typer.Option("--spreadsheet", help="Escape cells that would run as formulas.")
+]
+
+_SLICES_SHOWN = 30
+
 
 @command(Config)
 def train(call: Invocation, overwrite: Overwrite = False) -> None:
@@ -46,7 +52,15 @@ def prepare(call: Invocation, overwrite: Overwrite = False) -> None:
 
 
 @command(Reading)
-def evaluate(call: Invocation, model_dir: ModelDir, data: Data) -> None:
+def evaluate(
+    call: Invocation,
+    model_dir: ModelDir,
+    data: Data,
+    by: Annotated[
+        str | None,
+        typer.Option(help="Also give each value of this column its metrics.", metavar="COL"),
+    ] = None,
+) -> None:
     """Print the metrics of the exported model on a labelled log."""
     run = RunDir.open(model_dir)
     from ctr_estimator import logs
@@ -54,8 +68,82 @@ def evaluate(call: Invocation, model_dir: ModelDir, data: Data) -> None:
 
     trained = Trained(run)
     log = logs.open_held_out(trained.reading(data, call.flags), data, call.console)
+    if by is None:
+        metrics = trained.evaluate(log, call.console)
+        return call.report(metrics, lambda: show_metrics(call.console, {"all": metrics}))
+    from ctr_estimator.slices import evaluate_slices
+
+    sliced = evaluate_slices(trained, log, by, call.console)
     metrics = trained.evaluate(log, call.console)
-    call.report(metrics, lambda: show_metrics(call.console, {"all": metrics}))
+    return call.report(metrics | sliced, lambda: _show_slices(call.console, metrics, sliced))
+
+
+@command(Reading)
+def update(
+    call: Invocation,
+    model_dir: ModelDir,
+    data: Data,
+    valid: Annotated[
+        list[str] | None, typer.Option(help="A log to validate and calibrate on.", metavar="PATH")
+    ] = None,
+    again: Annotated[
+        bool, typer.Option("--again", help="Learn a file even if it was learned before.")
+    ] = False,
+) -> None:
+    """Go on learning from a new log, and export a new version."""
+    RunDir.open(model_dir)
+    from ctr_estimator import updating
+
+    result = updating.update(model_dir, data, valid or (), call.flags, call.console, again=again)
+
+    def show() -> None:
+        call.console.say(
+            f"Learned {result['data']['rows']:,.0f} rows and {result['new_ids']:,} new ids. "
+            f"Progressive NE, each batch scored before it was learned: {result['progressive_ne']:.4f}."
+        )
+        if result["valid"]:
+            show_metrics(call.console, {"valid": result["valid"]})
+        call.console.say(f"Exported {result['export']}")
+
+    call.report(result, show)
+
+
+@command()
+def embeddings(
+    call: Invocation,
+    model_dir: ModelDir,
+    output: Annotated[
+        Path | None, typer.Option(help="A .parquet or .csv file.", dir_okay=False)
+    ] = None,
+    near: Annotated[
+        str | None, typer.Option(help="List this feature's neighbours.", metavar="FIELD=VALUE")
+    ] = None,
+    top: Annotated[int, typer.Option(help="How many neighbours.", min=1)] = 10,
+    spreadsheet: Spreadsheet = False,
+) -> None:
+    """Write each feature's latent vector, or list the values whose vectors are nearest."""
+    run = RunDir.open(model_dir)
+    if not output and not near:
+        raise InputError("embeddings needs --output FILE or --near FIELD=VALUE.")
+    from ctr_estimator.embeddings import Embeddings
+    from ctr_estimator.trained import Trained
+
+    trained = Trained(run)
+    vectors = Embeddings.of(trained.engine, trained.checkpoint)
+    neighbours = vectors.near(near, top) if near else None
+    if output:
+        vectors.write(output, call.console, spreadsheet)
+        call.console.say(f"Wrote {len(vectors.vectors):,} vectors to {output}.")
+
+    def show() -> None:
+        if neighbours is not None:
+            rows = [
+                (n["field"], n["value"], number(n["similarity"]), f"{n['count']:,.0f}")
+                for n in neighbours
+            ]
+            call.console.table(("field", "value", "cosine", "rows"), rows, text_columns=2)
+
+    call.report({"vectors": len(vectors.vectors), "neighbours": neighbours}, show)
 
 
 @command(Reading, without=("positive", "weight", "impressions"))
@@ -73,9 +161,7 @@ def predict(
     threshold: Annotated[
         float, typer.Option(help="Class is 1 from this probability up.", min=0, max=1)
     ] = 0.5,
-    spreadsheet: Annotated[
-        bool, typer.Option("--spreadsheet", help="Escape kept cells that would run as formulas.")
-    ] = False,
+    spreadsheet: Spreadsheet = False,
 ) -> None:
     """Write each row's click probability and class as CSV, in order. Needs no label."""
     run = RunDir.open(model_dir)
@@ -151,6 +237,18 @@ def show_metrics(console: Console, named: dict[str, Metrics], title: str = "") -
         (name, f"{m['rows']:,.0f}", *(number(m[key]) for key in keys)) for name, m in named.items()
     ]
     console.table((title, "rows", *(headings.get(key, key) for key in keys)), rows)
+
+
+def _show_slices(console: Console, metrics: Metrics, sliced: dict[str, Any]) -> None:
+    largest = list(sliced["slices"].items())[:_SLICES_SHOWN]
+    named = {"<all>": metrics} | {value or "<missing>": own for value, own in largest}
+    show_metrics(console, named, sliced["by"])
+    if more := sliced["groups"] - len(largest):
+        console.say(f"... and {more:,} smaller slices; see --json.")
+    console.say(
+        f"GAUC {number(sliced['gauc'])}, over the {sliced['groups_with_auc']:,} of "
+        f"{sliced['groups']:,} groups that have both clicks and non-clicks."
+    )
 
 
 def _show_run(console: Console, config: Config, summary: dict[str, Any]) -> None:

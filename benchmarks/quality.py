@@ -1,0 +1,82 @@
+"""Test NE of every model with no tuning flags, beside peers that were tuned on validation rows.
+
+python benchmarks/quality.py DATA_DIR [--models lr,fm] [--sets census]
+
+DATA_DIR holds a folder for each set, with its train, valid and test files.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+RUN_PY = Path(__file__).parents[1] / "run.py"
+MODELS = "lr,poly2,fm,mf,ffm,mlr,gbdt,gbdt_lr,gbdt_ffm"
+# Test NE, recorded once: each peer had a small grid search and early stopping on `valid`.
+PEERS = {
+    "scikit-learn LR": {"criteo": 0.8545, "census": 0.5313, "amazon": 0.7728},
+    "xLearn FM": {"criteo": 0.8544, "census": 0.5320, "amazon": 0.7589},
+    "xLearn FFM": {"criteo": 0.8510, "census": 0.5259, "amazon": 0.7421},
+    "LightGBM": {"criteo": 0.8554, "census": 0.4978, "amazon": 0.7596},
+}
+PEER_OF = {
+    "lr": "scikit-learn LR",
+    "fm": "xLearn FM",
+    "ffm": "xLearn FFM",
+    "gbdt": "LightGBM",
+}
+MF_COLUMNS = {"amazon": "MGR_ID,RESOURCE"}  # only a set with a user and an item suits `mf`
+
+
+def test_metrics(folder: Path, model: str) -> dict[str, float]:
+    parts = {"data": "train", "valid": "valid", "test": "test"}
+    flags = [f"--{flag}={folder / part}.*" for flag, part in parts.items()]
+    flags += ["--format=criteo"] * (folder.name == "criteo")
+    flags += [f"--columns={MF_COLUMNS.get(folder.name)}"] * (model == "mf")
+    with tempfile.TemporaryDirectory() as run:
+        command = [
+            sys.executable,
+            RUN_PY,
+            "train",
+            "--json",
+            f"--model={model}",
+            f"--model-dir={run}",
+        ]
+        done = subprocess.run([*command, *flags], capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout)["test"]
+
+
+def against_peer(name: str, model: str, ne: float) -> str:
+    peers = {peer: by_set[name] for peer, by_set in PEERS.items() if name in by_set}
+    if not peers:
+        return "| |"
+    peer = PEER_OF.get(model) or min(peers, key=peers.__getitem__)
+    return f"{peer} | {peers[peer]:.4f} | {ne / peers[peer] - 1:+.2%}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data_dir", type=Path)
+    parser.add_argument("--models", default=MODELS)
+    parser.add_argument("--sets", default="criteo,census,amazon")
+    arguments = parser.parse_args()
+    print("| set | model | test NE | AUC | calibration | tuned peer | its NE | difference |")
+    print("|---|---|---|---|---|---|---|---|")
+    for name in arguments.sets.split(","):
+        for model in arguments.models.split(","):
+            if model == "mf" and name not in MF_COLUMNS:
+                continue
+            test = test_metrics(arguments.data_dir / name, model)
+            ours = f"{test['ne']:.4f} | {test['auc']:.4f} | {test['calibration']:.3f}"
+            print(
+                f"| {name} | `{model}` | {ours} | {against_peer(name, model, test['ne'])} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
