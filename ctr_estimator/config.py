@@ -114,6 +114,11 @@ class Config(Preparing, frozen=True):
         "Train with the C++ ops or TensorFlow's own.", "auto"
     )
     threads: int | None = _option("By default, every core, up to 16.", ge=1, le=256)
+    cluster_timeout: float = _option(
+        "With TF_CONFIG: the seconds to wait for a task to arrive, or for a lost chief or ps.",
+        600,
+        gt=0,
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,5 +1,6 @@
 """A model with its schema and settings, as a `tf.estimator.Estimator`."""
 
+import contextlib
 import dataclasses
 import math
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, Self
 
 import tensorflow as tf
 
+from ctr_estimator import runtime
 from ctr_estimator.sizes import cells_per_row
 from ctr_estimator.state import Metrics, whole_if_near
 from feature_builder.schema import Layout, Schema
@@ -50,16 +52,25 @@ class Engine:
     def with_settings(self, **changes: Any) -> Self:
         return dataclasses.replace(self, settings=self.settings.model_copy(update=changes))
 
-    def estimator(self, folder: Path, summary_steps: int | None = None) -> tf.estimator.Estimator:
-        """Checkpoints are left to `EpochHook`, which takes them where a run can resume."""
-        config = tf.estimator.RunConfig(
-            model_dir=str(folder),
-            session_config=session_config(),
-            save_summary_steps=summary_steps,
-            save_checkpoints_secs=None,
-            log_step_count_steps=None,
-        )
-        params = {"layout": self.layout, "settings": self.settings}
+    def estimator(
+        self, folder: Path, summary_steps: int | None = None, servers: int = 0
+    ) -> tf.estimator.Estimator:
+        """Checkpoints are left to `EpochHook`, which takes them where a run can resume.
+
+        It runs on this machine alone, whatever TF_CONFIG says, unless given the number of `servers`.
+        """
+        with contextlib.nullcontext() if servers else runtime.without_tf_config():
+            config = tf.estimator.RunConfig(
+                model_dir=str(folder),
+                session_config=session_config(),
+                save_summary_steps=summary_steps,
+                save_checkpoints_secs=None,
+                log_step_count_steps=None,
+            )
+        if servers:  # a session must not wait for the other trainers
+            own = f"/job:{config.task_type}/task:{config.task_id}"
+            config.session_config.device_filters.extend(["/job:ps", own])
+        params = {"layout": self.layout, "settings": self.settings, "servers": servers}
         return tf.estimator.Estimator(model_fn_of(self.model), config=config, params=params)
 
 

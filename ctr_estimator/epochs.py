@@ -19,6 +19,7 @@ from ctr_estimator.validation import Validation
 from feature_builder.errors import InputError
 from input_fn.dataset import input_fn
 from input_fn.prepared import Prepared
+from input_fn.records import Records
 from model_fn import head
 from model_fn.metrics import entropy
 
@@ -108,15 +109,17 @@ class EpochHook(CountingHook):
         console: Console,
         advance: Callable[[int], None],
         signals: list[int],
+        servers: int = 0,
     ) -> None:
         super().__init__(run.state.progress.partial)
+        self._servers = servers
         self._run, self._engine, self._prepared = run, engine, prepared
         self._console, self._advance, self._signals = console, advance, signals
         self._saved_at = time.monotonic()
 
     def begin(self) -> None:
         super().begin()
-        self._validation = Validation(self._engine, self._prepared.valid)
+        self._validation = Validation(self._engine, self._prepared.valid, self._servers)
 
     def after_step(self, context: tf.estimator.SessionRunContext, rows: int) -> None:
         self._advance(rows)
@@ -178,8 +181,7 @@ def train_epochs(run: RunDir, engine: Engine, prepared: Prepared, console: Conso
         ).skip(calls_done)
 
     run.point_at(progress.latest)
-    steps = math.ceil(records.rows / settings.batch_size)
-    estimator = engine.estimator(run.path, summary_steps=max(steps // _SUMMARIES_AN_EPOCH, 1))
+    estimator = engine.estimator(run.path, summary_steps(records, engine))
     with deferred_signals() as signals, console.progress("training", records.rows) as advance:
         try:
             run_estimator(
@@ -187,6 +189,10 @@ def train_epochs(run: RunDir, engine: Engine, prepared: Prepared, console: Conso
             )
         finally:
             tf.compat.v1.summary.FileWriterCache.clear()
+
+
+def summary_steps(records: Records, engine: Engine) -> int:
+    return max(math.ceil(records.rows / engine.settings.batch_size) // _SUMMARIES_AN_EPOCH, 1)
 
 
 def show_epoch(console: Console, epoch: Epoch) -> None:

@@ -111,7 +111,7 @@ class RunDir:
             _delete(draft)
 
     def forget_curves(self) -> None:
-        for pattern in ("", "eval_valid/", "eval_best/", "eval_test/"):
+        for pattern in ("", "eval_valid/", "eval_best/", "eval_test/", "eval_evaluator/"):
             for file in self.path.glob(f"{pattern}events.out.tfevents.*"):
                 file.unlink()
         (self.path / "projector_config.pbtxt").unlink(missing_ok=True)

@@ -4,6 +4,8 @@ import importlib.metadata
 import logging
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from feature_builder.errors import InputError
 
@@ -16,6 +18,17 @@ def default_threads() -> int:
 def limit_threads(threads: int | None) -> None:
     if threads:
         os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["OMP_NUM_THREADS"] = str(threads)
+
+
+@contextmanager
+def without_tf_config() -> Iterator[None]:
+    """Hide the variable from which every `RunConfig` would take a cluster."""
+    hidden = os.environ.pop("TF_CONFIG", None)
+    try:
+        yield
+    finally:
+        if hidden is not None:
+            os.environ["TF_CONFIG"] = hidden
 
 
 def configure(verbose: bool = False) -> None:

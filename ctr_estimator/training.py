@@ -34,20 +34,25 @@ def train(
     with RunDir.writing(config.directory, create=config) as run:
         prepared = prepare_run(run, config, console, overwrite=overwrite, like=like)
         engine = settle(run, prepared, console, fused=fused)
-        progress = run.state.progress
-        finished = is_finished(progress, config, prepared.train.rows)
-        if run.state.updates:
-            console.say(f"{run.path} has been updated since it was trained, and trains no further.")
-        elif progress.latest:
-            console.say(
-                f"{run.path} has finished training." if finished else f"Resuming {run.path}."
-            )
-        for epoch in progress.epochs:
-            show_epoch(console, epoch)
-        if not finished and not run.state.updates:
-            run.state.settings = engine.settings
+        if resume(run, engine, prepared, console):
             train_epochs(run, engine, prepared, console)
         return conclude(run, engine, prepared, console)
+
+
+def resume(run: RunDir, engine: Engine, prepared: Prepared, console: Console) -> bool:
+    """Show the epochs so far, and tell whether the engine has more to train."""
+    progress = run.state.progress
+    finished = is_finished(progress, run.state.config, prepared.train.rows)
+    if run.state.updates:
+        console.say(f"{run.path} has been updated since it was trained, and trains no further.")
+    elif progress.latest:
+        console.say(f"{run.path} has finished training." if finished else f"Resuming {run.path}.")
+    for epoch in progress.epochs:
+        show_epoch(console, epoch)
+    if finished or run.state.updates:
+        return False
+    run.state.settings = engine.settings
+    return True
 
 
 def settle(

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ctr_estimator import files
+from ctr_estimator import cluster, files
 from ctr_estimator.cli.options import Data, Invocation, ModelDir, Overwrite, command
 from ctr_estimator.config import Config, Reading
 from ctr_estimator.console import Console, number
@@ -28,10 +28,14 @@ _SLICES_SHOWN = 30
 def train(call: Invocation, overwrite: Overwrite = False) -> None:
     """Prepare, train with early stopping, evaluate and export. Run it again to resume."""
     config = call.config()
-    from ctr_estimator import training
+    if tasks := cluster.Cluster.from_environment():
+        summary = cluster.train(tasks, config, call.console, overwrite=overwrite)
+    else:
+        from ctr_estimator import training
 
-    summary = training.train(config, call.console, overwrite=overwrite)
-    call.report(summary, lambda: _show_run(call.console, config, summary))
+        summary = training.train(config, call.console, overwrite=overwrite)
+    if summary:
+        call.report(summary, lambda: _show_run(call.console, config, summary))
 
 
 @command(Config)

@@ -1,0 +1,30 @@
+"""`train` as one task of Estimator's parameter-server training. See docs/cluster.md."""
+
+from typing import Any
+
+from ctr_estimator.cluster.board import ChiefBoard, MemberBoard
+from ctr_estimator.cluster.tasks import Cluster
+from ctr_estimator.config import Config
+from ctr_estimator.console import Console
+from feature_builder.errors import InputError
+
+
+def train(
+    cluster: Cluster, config: Config, console: Console, *, overwrite: bool = False
+) -> dict[str, Any] | None:
+    """Play this process's role to the end of the run. The chief alone returns a summary."""
+    if config.kernel == "fused":
+        raise InputError("a cluster trains on stock ops. Drop --kernel fused, or unset TF_CONFIG.")
+    # Each task is on the board before it imports TensorFlow, which takes seconds.
+    if cluster.task.role == "chief":
+        with ChiefBoard(config.directory, cluster, config.cluster_timeout) as chief_board:
+            from ctr_estimator.cluster.chief import lead
+
+            return lead(chief_board, config, console, overwrite=overwrite)
+    with MemberBoard(config.directory, cluster, config.cluster_timeout) as board:
+        from ctr_estimator.cluster import evaluator, server, worker
+
+        roles = {"worker": worker.work, "ps": server.hold_tables, "evaluator": evaluator.evaluate}
+        roles[cluster.task.role](board, console)
+    console.say(f"{cluster.task} has finished.")
+    return None

@@ -1,0 +1,88 @@
+"""A worker trains on its share of each round that the chief announces."""
+
+import functools
+import threading
+from typing import Any
+
+import tensorflow as tf
+
+from ctr_estimator.cluster.background import supervise
+from ctr_estimator.cluster.board import POLL_SECONDS, MemberBoard
+from ctr_estimator.cluster.rounds import Place, Round
+from ctr_estimator.cluster.server import start_server
+from ctr_estimator.cluster.shares import ShareHook, divide
+from ctr_estimator.console import Console
+from ctr_estimator.engine import Engine
+from ctr_estimator.run_dir import RunDir
+from input_fn.prepared import Prepared
+from input_fn.records import Records
+
+
+def work(board: MemberBoard, console: Console) -> None:
+    start_server(board.cluster, console)
+    supervise(functools.partial(_follow_chiefs, board, console), board.is_dismissed)
+
+
+def load_engine(run: RunDir) -> tuple[Engine, Prepared]:
+    """Return what the chief has settled on. The options of this process play no part."""
+    assert run.state.prepared and run.state.settings
+    prepared = Prepared.load(run.path / run.state.prepared)
+    engine = Engine(run.state.config.model, prepared.schema, run.state.settings)
+    return engine.with_settings(fused=False), prepared
+
+
+def _follow_chiefs(board: MemberBoard, console: Console, stop: threading.Event) -> None:
+    """A restarted chief may have prepared the run anew, so each chief gets a new graph."""
+    cluster = board.cluster
+    share = cluster.trainers.index(cluster.task)
+    while not stop.wait(POLL_SECONDS):
+        if (orders := board.orders) and orders.round:
+            engine, prepared = load_engine(RunDir.open(board.directory))
+            records = divide(prepared.train, cluster)[share]
+            console.say(f"{cluster.task} trains on {records.rows:,} rows an epoch.")
+            if not records.rows:
+                stop.wait()
+                return
+            _WorkerHook(engine, board, orders.token, share, records).train(board.directory, stop)
+
+
+class _WorkerHook(ShareHook):
+    def __init__(
+        self, engine: Engine, board: MemberBoard, chief: str, share: int, records: Records
+    ) -> None:
+        super().__init__(engine, board.cluster, {share: records})
+        self._board, self._chief = board, chief
+        self._share, self._share_rows = share, records.rows
+
+    def begin(self) -> None:
+        super().begin()
+        # Estimator would look for the chief's variables only every 30 s. Claim that they are ready,
+        # and do the looking here.
+        v1 = tf.compat.v1
+        self._unready = v1.report_uninitialized_variables(v1.global_variables())
+        for key in (v1.GraphKeys.READY_OP, v1.GraphKeys.READY_FOR_LOCAL_INIT_OP):
+            v1.add_to_collection(key, tf.constant([], tf.string))
+
+    def after_create_session(self, session: tf.compat.v1.Session, coord: Any) -> None:
+        super().after_create_session(session, coord)
+        while self._round() and session.run(self._unready).size:
+            self._stop.wait(POLL_SECONDS)
+
+    def next_place(self, context: tf.estimator.SessionRunContext) -> Place | None:
+        while announced := self._round():
+            place = announced.reaching(self.place).place(self._share)
+            if place.sums.rows < self._share_rows:
+                return place
+            self._stop.wait(POLL_SECONDS)
+        return None
+
+    def after_step(self, context: tf.estimator.SessionRunContext, rows: int) -> None:
+        super().after_step(context, rows)
+        self._board.post(place=self.place)
+
+    def _round(self) -> Round | None:
+        """Return None once there is no more to do for this chief."""
+        orders = self._board.orders
+        if self._stop.is_set() or not orders or orders.token != self._chief:
+            return None
+        return orders.round
