@@ -27,16 +27,16 @@ def random_start(name: str, scale: float, seed: int, counts: np.ndarray) -> Init
         noise = tf.random.stateless_uniform(
             [len(ids), *row_shape], tf.constant(key, tf.int64), -bound, bound
         )
-        return noise * from_python(lambda: counts[ids.start : ids.stop, np.newaxis] > 0)
+        # Not `from_python`: an initializer runs where its variable lives, maybe on another machine.
+        unseen = np.argwhere(counts[ids.start : ids.stop] <= 0).astype(np.int32)
+        return tf.tensor_scatter_nd_update(noise, unseen, tf.zeros([len(unseen), *row_shape]))
 
     return start
 
 
 def from_python(array: Callable[[], np.ndarray]) -> tf.Tensor:
     """Return an array as float32 without copying it into the graph, which every event file holds."""
-    # Not on a parameter server, which lacks the function.
-    with tf.device(None):
-        return tf.numpy_function(lambda: array().astype(np.float32), [], tf.float32)
+    return tf.numpy_function(lambda: array().astype(np.float32), [], tf.float32)
 
 
 def variable(
