@@ -1,9 +1,12 @@
+import io
+import itertools
 import json
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import pandas as pd
 import pyarrow.csv
 import pytest
 from hypothesis import settings
@@ -98,3 +101,58 @@ def trained(small_log, tmp_path_factory):
         return folder / model
 
     return run_of
+
+
+@pytest.fixture
+def fit(ctr, tmp_path):
+    """Train a quick model on a frame, a file's text or a path. Return its directory and result."""
+    numbers = itertools.count()
+
+    def run(data, *flags, model="lr", status=0):
+        folder = tmp_path / f"run{next(numbers)}"
+        if not isinstance(data, Path):
+            text = data if isinstance(data, str) else data.to_csv(index=False)
+            data = folder.with_suffix(".csv")
+            data.write_bytes(text.encode())
+        quick = ["--no-trials", "--epochs=3", "--json", f"--model={model}"]
+        return folder, ctr(
+            "train", *quick, "--data", data, "--model-dir", folder, *flags, status=status
+        )
+
+    return run
+
+
+@pytest.fixture
+def predict(ctr, tmp_path):
+    """Return the probabilities that `predict` gives a frame, a file's text or a path."""
+
+    def run(folder, data, *flags):
+        if not isinstance(data, Path):
+            text = data if isinstance(data, str) else data.to_csv(index=False)
+            data = tmp_path / "to_predict.csv"
+            data.write_bytes(text.encode())
+        out = ctr("predict", "--model-dir", folder, "--data", data, *flags).out
+        return pd.read_csv(io.StringIO(out))["probability"].to_numpy()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def call_export():
+    """Call a signature of a run's newest export, through TensorFlow's own session loader."""
+    import tensorflow as tf
+
+    def call(folder, inputs, signature="serving_default", output="probability"):
+        version = max((folder / "export").iterdir(), key=lambda path: int(path.name))
+        with tf.compat.v1.Session(graph=tf.Graph()) as session:
+            graph = tf.compat.v1.saved_model.load(session, ["serve"], str(version))
+            wanted, feed = graph.signature_def[signature], {}
+            for name, tensor in wanted.inputs.items():
+                cells = inputs[name]
+                if isinstance(cells, pd.Series):
+                    cells = cells.fillna("").astype(str) if tensor.dtype == tf.string else cells
+                    cells = cells.to_list()
+                feed[tensor.name] = cells
+            return session.run(wanted.outputs[output].name, feed)
+
+    return call
