@@ -25,7 +25,8 @@ def publish(
 ) -> Exported:
     """Return what to commit. With no validation rows, the engine's output stays as it is."""
     path, valid, metrics = run.path / checkpoint, prepared.valid, None
-    calibrate, stacked = run.state.config.calibrate, engine.model in ("gbdt_lr", "gbdt_ffm")
+    calibrate = run.state.config.calibrate
+    stacked = engine.model in ("gbdt_lr", "gbdt_ffm") and not run.state.config.leaves_only
     if valid.rows and (calibrate or stacked):
         rows = _score(engine, path, valid, with_margin=stacked)
         if calibrate and not rows.has_both_labels:

@@ -6,65 +6,100 @@ import numpy as np
 
 from ctr_estimator.config import Config
 from ctr_estimator.console import Console
-from feature_builder.boosting import Matrix, checked_parameters, grow
+from ctr_estimator.defaults import default_settings
+from ctr_estimator.sizes import check_memory
+from feature_builder.boosting import checked_parameters
 from feature_builder.features import build_features
-from feature_builder.forest import Forest, TreeInput, Trees
+from feature_builder.forest import Forest, Trees
 from feature_builder.schema import FIRST_VALUE, Field, Schema
+from feature_builder.tree_search import Grower, Grown, Recipe, best_trees
+from feature_builder.tree_views import Sample, list_fields, plain_inputs
 from input_fn.counting import Totals
-from input_fn.feed import Encoder, Notes
 from input_fn.preparation import Preparation
+from input_fn.sampling import sample_rows
+
+_SAMPLE_CELLS = 16_000_000  # of rows with clicks, and as many of rows without
+_SAMPLE_ROWS = 400_000
+# The trees whose leaves stand beside the raw fields. FFM's work grows as its fields squared.
+_LEAF_RECIPES = {
+    "gbdt_lr": Recipe(leaves=12, rate=0.2, rounds=40),
+    "gbdt_ffm": Recipe(leaves=24, rate=0.3, rounds=6),
+}
+_MOST_FFM_TREES = 30
 
 
 def with_trees(
     schema: Schema, steps: Preparation, totals: Totals, config: Config, console: Console
 ) -> Schema:
+    """Return the schema with its forest and, for a stacked model, a field for each leaf tree."""
     given = checked_parameters(config.lightgbm)
-    inputs = plain_inputs(schema)
-    train, valid = sample(schema, inputs, steps)
-    starts = np.cumsum([0] + [item.width for item in inputs])
-    categorical = [int(s) for s, item in zip(starts, inputs) if item.view == "category"]
-    ours = {
-        "num_leaves": 12,
-        "num_iterations": 300,
-        "early_stopping_round": 20,
-        "num_threads": steps.threads,
-        "seed": steps.seed,
-    }
-    booster = grow(train, valid if len(valid.labels) else None, categorical, ours | given)
-    booster.save_model(steps.folder / "lightgbm.txt")
-    trees = Trees.compile(booster.dump_model())
-    count = {"gbdt": 0, "gbdt_lr": 100, "gbdt_ffm": 10}[config.model]
+    with console.progress("sampling") as advance:
+        sample = _sample(schema, dataclasses.replace(steps, on_rows=advance))
+    stacked = config.model in _LEAF_RECIPES
+    leaves_only = stacked and config.leaves_only
+    with console.progress("growing trees") as advance:
+        shared = {"seed": steps.seed, "num_threads": steps.threads}
+        grower = Grower(sample, given, shared, config.forest, not leaves_only, advance)
+        grown, trials = best_trees(grower, config.trials)
+        boosters = {"lightgbm.txt": grown.booster}
+        if stacked and not leaves_only:
+            # A click rate would carry each training row's own label into its leaves, so these
+            # come from other trees, which see none.
+            unlabelled = dataclasses.replace(grower, use_labels=False)
+            leaf_trees = unlabelled.grow(_LEAF_RECIPES[config.model]).booster
+            boosters = {"lightgbm_leaves.txt": leaf_trees} | boosters
+    console.say(_summary(grown, len(sample.train), trials))
+    for name, booster in boosters.items():
+        (steps.folder / name).write_text(booster.model_to_string(), encoding="utf-8")
+
+    dumps = [booster.dump_model() for booster in boosters.values()]
+    schema = dataclasses.replace(schema, forest=Forest(grown.inputs, Trees.compile(*dumps)))
+    if stacked:
+        sizes = [tree["num_leaves"] for tree in dumps[0]["tree_info"]]
+        most = _MOST_FFM_TREES if config.model == "gbdt_ffm" else None
+        schema = _with_leaf_fields(schema, sizes[:most], leaves_only)
+        layout = schema.layout()
+        settings = default_settings(config, layout, totals.train_lines)
+        check_memory(config.model, layout, settings, steps.readers)
+    return schema
+
+
+def _sample(schema: Schema, steps: Preparation) -> Sample:
+    def limit(width: int) -> int:
+        return min(_SAMPLE_CELLS // width, _SAMPLE_ROWS)
+
+    features, counts = build_features(schema), schema.counts
+    if list_fields(schema):
+        slots = len(features.slot_fields)
+        rows, _ = sample_rows(schema, steps, lambda raw: features.encode(raw)["ids"], limit(slots))
+        counts = np.bincount(rows.cells.ravel(), minlength=len(counts))
+    inputs = plain_inputs(schema, counts)
+    width = sum(item.width for item in inputs)
+    train, valid = sample_rows(
+        schema, steps, lambda raw: features.tree_inputs(raw, inputs), limit(width)
+    )
+    return Sample(inputs, train, valid, steps.seed)
+
+
+def _with_leaf_fields(schema: Schema, sizes: list[int], leaves_only: bool) -> Schema:
+    """A leaf weighs no more than a raw field, and all leaves no more than all raw fields."""
+    scale = max(len(sizes), 0 if leaves_only else len(schema.fields)) ** -0.5
+    taken, prefix = {field.name for field in schema.fields}, "tree "
+    while any(name.startswith(prefix) for name in taken):
+        prefix = "_" + prefix
     leaves = [
-        Field(name=f"tree {place}", encoding="leaf", sources=(), size=FIRST_VALUE + size, scale=0.1)
-        for place, size in enumerate(trees.leaf_counts[:count].tolist())
+        Field(
+            name=f"{prefix}{n}", encoding="leaf", sources=(), size=FIRST_VALUE + size, scale=scale
+        )
+        for n, size in enumerate(sizes)
     ]
-    return dataclasses.replace(schema.with_fields(leaves), forest=Forest(tuple(inputs), trees))
+    silenced = [field.model_copy(update={"scale": 0.0}) for field in schema.fields if leaves_only]
+    return schema.with_fields([*silenced, *leaves])
 
 
-def plain_inputs(schema: Schema) -> list[TreeInput]:
-    lists = {column.name for column in schema.columns if column.multi_valued}
-    return [
-        TreeInput(f.name, "number", np.zeros(0))
-        if f.encoding in ("bins", "scaled")
-        else TreeInput(f.name, "bag", np.arange(min(f.size, 200)))
-        if f.name in lists
-        else TreeInput(f.name, "category", np.arange(f.size, dtype=float))
-        for f in schema.fields
-    ]
-
-
-def sample(schema: Schema, inputs: list[TreeInput], steps: Preparation) -> tuple[Matrix, Matrix]:
-    features, rate = build_features(schema), steps.negative_rate
-    train, valid = [], []
-    with Encoder(schema, Notes(), lambda raw: features.tree_inputs(raw, inputs)) as encoder:
-        for part in steps.split.all_parts():
-            share = part.labels + rate * (1 - part.labels)
-            uses = (
-                (train, *part.down_sampled(rate, steps.seed)),
-                (valid, part.labels / share, part.valid * share),
-            )
-            for run, x in encoder.run(part.block, steps.split.log.decimal):
-                for rows, labels, weights in uses:
-                    used = weights[run] > 0
-                    rows.append((x[used], labels[run][used], weights[run][used]))
-    return tuple(Matrix(*map(np.concatenate, zip(*rows))) for rows in (train, valid))
+def _summary(grown: Grown, rows: int, trials: int) -> str:
+    trees, leaves = grown.booster.num_trees(), grown.booster.params["num_leaves"]
+    text = f"Grew {trees} tree{'s' * (trees > 1)} of up to {leaves} leaves on {rows:,} rows"
+    if pairs := len(grown.recipe.pairs):
+        text += f", with {pairs} pair{'s' * (pairs > 1)} of fields"
+    return text + f", after {trials} short trials" * (trials > 1) + "."

@@ -3,14 +3,15 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import lightgbm as lgb
 import numpy as np
 
 from feature_builder.errors import InputError, suggestion
+from feature_builder.forest import TreeInput
+from feature_builder.rows import Rows
 
 Parameters = dict[str, Any]  # LightGBM's, by their main names
 
@@ -29,22 +30,6 @@ _REFUSED = {
     "weight_column": _COLUMNS_ARE_OURS,
     "group_column": _COLUMNS_ARE_OURS,
 }
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """R rows as the trees see them. A label is the share of a row's weight that clicked."""
-
-    inputs: np.ndarray  # [R, C] float64
-    labels: np.ndarray
-    weights: np.ndarray
-
-    def dataset(self, **options: Any) -> lgb.Dataset:
-        """LightGBM takes labels of 0 and 1, so a row with both outcomes becomes two."""
-        by_label = np.stack([1 - self.labels, self.labels], axis=1) * self.weights[:, np.newaxis]
-        row, label = by_label.nonzero()
-        inputs = self.inputs if len(row) == len(self.inputs) else self.inputs[row]
-        return lgb.Dataset(inputs, label, weight=by_label[row, label], **options)
 
 
 def checked_parameters(given: Mapping[str, Any]) -> Parameters:
@@ -68,7 +53,7 @@ def checked_parameters(given: Mapping[str, Any]) -> Parameters:
 
 
 def grow(
-    train: Matrix, valid: Matrix | None, categorical: list[int], parameters: Parameters
+    inputs: Sequence[TreeInput], train: Rows, valid: Rows | None, parameters: Parameters
 ) -> lgb.Booster:
     """Return the trees, cut back to the best round on `valid` if the parameters stop early."""
     parameters = _REPEATABLE | parameters | {"verbosity": -1}
@@ -76,19 +61,28 @@ def grow(
         del parameters["force_col_wise"]
     if valid is None:
         parameters.pop("early_stopping_round", None)
-    rows = train.dataset(categorical_feature=categorical)
+    views = np.repeat([item.view for item in inputs], [item.width for item in inputs])
+    rows = _dataset(train, categorical_feature=np.flatnonzero(views == "category").tolist())
     with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as starting:
         starting.enter_context(_no_stderr())
         try:
             return lgb.train(
                 parameters,
                 rows,
-                valid_sets=[valid.dataset(reference=rows)] if valid else None,
+                valid_sets=[_dataset(valid, reference=rows)] if valid else None,
                 callbacks=[lambda _: starting.close()],
             )
         except (lgb.basic.LightGBMError, TypeError, ValueError) as error:
             reason = " ".join(str(error).partition(" at /")[0].split()).rstrip(".")
             raise InputError(f"[lightgbm]: LightGBM refuses these parameters: {reason}.") from error
+
+
+def _dataset(rows: Rows, **options: Any) -> lgb.Dataset:
+    """LightGBM takes labels of 0 and 1, so a row with both outcomes becomes two."""
+    by_label = np.stack([rows.weights - rows.clicks, rows.clicks], axis=1)
+    row, label = by_label.nonzero()
+    cells = rows.cells if len(row) == len(rows) else rows.cells[row]
+    return lgb.Dataset(cells, label, weight=by_label[row, label], **options)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import tensorflow as tf
 from feature_builder import time_ops, tree_ops
 from feature_builder.cells import VALUES_SUFFIX
 from feature_builder.fingerprints import fingerprint, fingerprints_of
-from feature_builder.forest import TreeInput
+from feature_builder.forest import Pair, TreeInput
 from feature_builder.schema import FIRST_VALUE, MISSING, RARE, Field, Schema
 
 FeatureColumn = Any  # TensorFlow does not export their base class
@@ -139,13 +139,18 @@ class Features:
         # An empty list is one MISSING, which weighs as much as a usual row.
         empty = ~tf.reduce_any(filled, axis=1, keepdims=True) & (np.arange(field.slots) == 0)
         plain_scale = sum(other.encoding != "leaf" for other in self.schema.fields) ** -0.5
-        return tf.where(filled, values, tf.where(empty, plain_scale / field.scale, 0.0))
+        return tf.where(filled, values, tf.where(empty, plain_scale / (field.scale or 1), 0.0))
 
     def _tree_inputs(
         self, raw: Raw, local: dict[str, tf.Tensor], inputs: Sequence[TreeInput]
     ) -> tf.Tensor:
         fields, columns = {field.name: field for field in self.schema.fields}, []
+        pairs = {item.field: None for item in inputs if isinstance(item.field, Pair)}
+        pair_ids = {pair: _pair_ids(pair, local) for pair in pairs}
         for item in inputs:
+            if isinstance(item.field, Pair):
+                columns.append(tf.gather(item.table, pair_ids[item.field]))
+                continue
             field, ids = fields[item.field], local[item.field]
             if item.view == "number":
                 x = _each_value(raw[field.name], tf.identity)
@@ -194,6 +199,17 @@ def _side_by_side(parts: list[tf.Tensor]) -> tf.Tensor:
     if all(part.shape.rank == 1 for part in parts):
         return tf.transpose(tf.stack(parts))
     return tf.concat([tf.expand_dims(p, 1) if p.shape.rank == 1 else p for p in parts], axis=1)
+
+
+def _pair_ids(pair: Pair, local: dict[str, tf.Tensor]) -> tf.Tensor:
+    """Return [B]: each row's place in the pair's vocabulary, as a local id."""
+    first, second = (
+        tf.cast(tf.where(local[name] < size, local[name], RARE), tf.int64)
+        for name, size in zip(pair.fields, pair.sizes, strict=True)
+    )
+    keys, key = tf.constant(pair.keys), first * pair.sizes[1] + second
+    place = tf.minimum(tf.searchsorted(keys, key), len(pair.keys) - 1)
+    return tf.where(tf.equal(tf.gather(keys, place), key), place + FIRST_VALUE, RARE)
 
 
 def _bag(chosen: np.ndarray, size: int, ids: tf.Tensor, values: tf.Tensor) -> tf.Tensor:

@@ -44,9 +44,10 @@ class Trees:
     depth: np.ndarray  # scalar: the longest path
 
     @classmethod
-    def compile(cls, dump: dict[str, Any]) -> Self:
-        """Flatten what `Booster.dump_model()` returns."""
-        trees = dump["tree_info"]
+    def compile(cls, *dumps: dict[str, Any]) -> Self:
+        """Flatten what `Booster.dump_model()` returns. Only the last dump adds to the logit."""
+        trees = [tree for dump in dumps for tree in dump["tree_info"]]
+        shares = [_share(dump) * (dump is dumps[-1]) for dump in dumps for _ in dump["tree_info"]]
         nodes = [(tree["tree_structure"], 0) for tree in trees]
         children, members = [], []
         for place, (node, depth) in enumerate(nodes):  # grows as children are found
@@ -54,6 +55,7 @@ class Trees:
                 children.append((place, place))
                 continue
             children.append((len(nodes), len(nodes) + 1))
+            shares += [shares[place]] * 2
             nodes += [(node["left_child"], depth + 1), (node["right_child"], depth + 1)]
             if node["decision_type"] == "==":
                 members += [(place, int(code)) for code in str(node["threshold"]).split("||")]
@@ -61,8 +63,6 @@ class Trees:
         def each(key: str, dtype: type) -> np.ndarray:
             return np.array([node.get(key, 0) for node, _ in nodes], dtype)
 
-        steepness = float(dump.get("objective", "").partition("sigmoid:")[2] or 1)
-        share = steepness / len(trees) if dump["average_output"] else steepness
         return cls(
             roots=np.arange(len(trees), dtype=np.int32),
             children=np.array(children, np.int32),
@@ -72,10 +72,16 @@ class Trees:
             categorical=np.array([node.get("decision_type") == "==" for node, _ in nodes]),
             members=np.array(members, np.int64).reshape(-1, 2),
             leaf=each("leaf_index", np.int32),
-            value=each("leaf_value", np.float64) * share,
+            value=each("leaf_value", np.float64) * shares,
             leaf_counts=np.array([tree["num_leaves"] for tree in trees]),
             depth=np.array(nodes[-1][1]),
         )
+
+
+def _share(dump: dict[str, Any]) -> float:
+    """What takes a leaf's value to its part of the logit."""
+    steepness = float(dump["objective"].partition("sigmoid:")[2] or 1)
+    return steepness / len(dump["tree_info"]) if dump["average_output"] else steepness
 
 
 def _threshold(node: dict[str, Any]) -> float:
@@ -90,6 +96,15 @@ def _missing_rule(node: dict[str, Any]) -> Missing:
     return _MISSING_RULES.get(rule, Missing.NAN_IS_ZERO)
 
 
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """Two fields as one, whose vocabulary is the pairs of local ids that the trees grew on."""
+
+    fields: tuple[str, str]
+    sizes: tuple[int, int]  # the fields' sizes then
+    keys: np.ndarray  # rising: first id * second size + second id
+
+
 @dataclass(frozen=True)
 class TreeInput:
     """One way in which the trees see a field.
@@ -99,9 +114,13 @@ class TreeInput:
     bag:                   a column for each local id in `table`, holding that feature's value
     """
 
-    field: str
+    field: str | Pair
     view: Literal["number", "category", "count", "rate", "bag"]
     table: np.ndarray
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return self.field.fields if isinstance(self.field, Pair) else (self.field,)
 
     @property
     def width(self) -> int:
@@ -114,18 +133,29 @@ class Forest:
     trees: Trees
 
     def save(self, folder: Path) -> None:
-        views = json.dumps([(item.field, item.view) for item in self.inputs])
-        arrays = {f"table_{place}": item.table for place, item in enumerate(self.inputs)}
+        pairs = list(dict.fromkeys(i.field for i in self.inputs if isinstance(i.field, Pair)))
+        places: dict[str | Pair, int] = {pair: place for place, pair in enumerate(pairs)}
+        described = {
+            "pairs": [(pair.fields, pair.sizes) for pair in pairs],
+            "inputs": [(places.get(item.field, item.field), item.view) for item in self.inputs],
+        }
+        arrays = {f"keys_{place}": pair.keys for place, pair in enumerate(pairs)}
+        arrays |= {f"table_{place}": item.table for place, item in enumerate(self.inputs)}
         arrays |= {field.name: getattr(self.trees, field.name) for field in fields(Trees)}
-        np.savez_compressed(folder / "forest.npz", views=views, **arrays)
+        np.savez_compressed(folder / "forest.npz", described=json.dumps(described), **arrays)
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
         if not (folder / "forest.npz").exists():
             return None
         with np.load(folder / "forest.npz") as saved:
-            views = enumerate(json.loads(str(saved["views"])))
+            described = json.loads(str(saved["described"]))
+            pairs = {
+                place: Pair(tuple(names), tuple(sizes), saved[f"keys_{place}"])
+                for place, (names, sizes) in enumerate(described["pairs"])
+            }
             inputs = tuple(
-                TreeInput(f, view, saved[f"table_{place}"]) for place, (f, view) in views
+                TreeInput(pairs.get(field, field), view, saved[f"table_{place}"])
+                for place, (field, view) in enumerate(described["inputs"])
             )
             return cls(inputs, Trees(**{field.name: saved[field.name] for field in fields(Trees)}))

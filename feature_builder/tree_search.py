@@ -1,0 +1,191 @@
+"""Choose how the trees grow, by short trials on validation rows, and grow them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import lightgbm as lgb
+import numpy as np
+
+from feature_builder.boosting import Parameters, grow
+from feature_builder.forest import TreeInput
+from feature_builder.tree_pairs import promising_pairs
+from feature_builder.tree_views import Codes, Sample, View
+
+_WORK = 6e9  # cells times rounds, for all trials: some ten seconds on two cores
+_TRIAL_RATE = 0.15
+_MOST_ROUNDS = 500  # every tree is walked for every request
+_AIMED_ROUNDS = 250
+_FEWEST_TO_JUDGE_BY = 10  # validation clicks, and non-clicks
+_RANDOM_FOREST = {
+    "boosting": "rf",
+    "bagging_fraction": 0.63,
+    "bagging_freq": 1,
+    "num_iterations": 100,
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What trials may change."""
+
+    leaves: int = 24
+    l2: float = 20.0
+    column_share: float = 0.4
+    rate: float = _TRIAL_RATE
+    rounds: int = _MOST_ROUNDS
+    large_codes: bool = False  # whether large categories are also split on by their codes
+    pairs: tuple[Codes, ...] = ()
+
+
+@dataclass(frozen=True)
+class Grown:
+    recipe: Recipe
+    inputs: tuple[TreeInput, ...]
+    booster: lgb.Booster
+    losses: np.ndarray  # of each validation row, times its weight
+
+
+@dataclass(frozen=True)
+class Grower:
+    sample: Sample
+    given: Parameters  # these win over any recipe
+    shared: Parameters  # the seed and the threads
+    forest: bool = False
+    use_labels: bool = True  # whether views may hold click rates
+    on_rows: Callable[[int], None] = lambda rows: None
+
+    @property
+    def can_validate(self) -> bool:
+        return self.sample.valid.scarcer_outcome >= _FEWEST_TO_JUDGE_BY
+
+    def views(self, recipe: Recipe) -> list[View]:
+        if self.use_labels:
+            return self.sample.all_views(recipe.large_codes, recipe.pairs)
+        return self.sample.unlabelled_views(recipe.large_codes)
+
+    def parameters(self, recipe: Recipe) -> Parameters:
+        train = self.sample.train
+        # LightGBM's minimums count lines, and one line of a summed log stands for many rows.
+        lines = min(20 / train.weights.mean(), len(train) / 20)
+        ours: Parameters = {
+            "num_leaves": recipe.leaves,
+            "lambda_l2": min(recipe.l2, train.scarcer_outcome / 10),
+            "feature_fraction": recipe.column_share,
+            "learning_rate": recipe.rate,
+            "num_iterations": recipe.rounds,
+            "min_data_in_leaf": math.ceil(lines),
+            "min_data_per_group": math.ceil(5 * lines),
+            "min_data_in_bin": math.ceil(lines / 7),
+            "cat_smooth": lines / 2,
+        }
+        if "num_leaves" not in self.given:
+            ours["max_depth"] = math.ceil(math.log2(recipe.leaves)) + 3  # the walk's steps
+        if self.forest or self.given.get("boosting") in ("rf", "random_forest"):
+            ours |= _RANDOM_FOREST
+        elif not self.can_validate:
+            ours["num_iterations"] = min(math.ceil(1.5 * train.scarcer_outcome**0.5), recipe.rounds)
+        elif "num_iterations" not in self.given:
+            ours["early_stopping_round"] = round(2.5 / recipe.rate)
+        return ours | self.shared | self.given
+
+    def grow(self, recipe: Recipe) -> Grown:
+        views = self.views(recipe)
+        inputs = tuple(view.input for view in views)
+        train, valid = self.sample.seen_through(views)
+        booster = grow(inputs, train, valid if self.can_validate else None, self.parameters(recipe))
+        self.on_rows(len(train))
+        logits = _logits(booster, valid.cells) if self.can_validate else np.zeros(len(valid))
+        losses = valid.weights * np.logaddexp(0, logits) - valid.clicks * logits
+        return Grown(recipe, inputs, booster, losses)
+
+
+def best_trees(grower: Grower, trials: bool) -> tuple[Grown, int]:
+    """Return the final trees, and the number of trials behind them."""
+    if not (trials and grower.can_validate):
+        return grower.grow(Recipe(rate=0.1)), 0
+    search = _Search(grower)
+    if grower.use_labels:
+        search.try_pairs()
+    search.climb("leaves", (96, 384), (6,))
+    if grower.sample.large:
+        search.climb("large_codes", (True,))
+    search.climb("l2", (2.0,), (100.0,))
+    search.climb("column_share", (0.8,), (0.2,))
+    return search.refined(), search.trials
+
+
+class _Search:
+    """Keeps the best trees so far, and counts the work done: time would not repeat."""
+
+    def __init__(self, grower: Grower) -> None:
+        self._grower, self._work_left, self.trials = grower, _WORK, 0
+        self._best = self._trial(Recipe())
+
+    def try_pairs(self) -> None:
+        """Pairs gain the most, so they are tried whatever the log's size."""
+        sample, best = self._grower.sample, self._best
+        train, _ = sample.seen_through(self._grower.views(best.recipe))
+        # Later rounds have fitted the training rows' noise, and would hide the pairs' signal.
+        logits = _logits(best.booster, train.cells, min(best.booster.num_trees(), 30))
+        del train
+        if pairs := promising_pairs(sample, logits):
+            self._keep_if_better(self._trial(dataclasses.replace(best.recipe, pairs=tuple(pairs))))
+
+    def climb(self, key: str, *directions: Sequence[float]) -> None:
+        """Take a direction's values for as long as they help, or else the next direction's."""
+        start = self._best
+        for values in directions:
+            for value in values:
+                if not self._improves(**{key: value}):
+                    break
+            if self._best is not start:
+                return
+
+    def refined(self) -> Grown:
+        """Grow the best recipe again in smaller steps, which are slower but overfit less."""
+        best = self._best
+        rate = max(_TRIAL_RATE * best.booster.num_trees() / _AIMED_ROUNDS, 0.03)
+        fixed = "early_stopping_round" not in self._grower.parameters(best.recipe)
+        if fixed or "learning_rate" in self._grower.given or rate > 0.8 * _TRIAL_RATE:
+            return best
+        return self._grower.grow(dataclasses.replace(best.recipe, rate=rate))
+
+    def _improves(self, **change: Any) -> bool:
+        best, parameters = self._best.recipe, self._grower.parameters
+        recipe = dataclasses.replace(best, **change)
+        overruled = parameters(recipe) == parameters(best) and "large_codes" not in change
+        if overruled or self._work(self._best) > self._work_left:
+            return False
+        return self._keep_if_better(self._trial(recipe))
+
+    def _keep_if_better(self, grown: Grown) -> bool:
+        """A gain within half its standard error is more likely luck."""
+        gains = self._best.losses - grown.losses
+        if better := bool(gains.sum() > 0.5 * math.sqrt(gains @ gains / self._rows_a_line)):
+            self._best = grown
+        return better
+
+    @property
+    def _rows_a_line(self) -> float:
+        return max(self._grower.sample.valid.weights.mean(), 1)
+
+    def _trial(self, recipe: Recipe) -> Grown:
+        grown = self._grower.grow(recipe)
+        self._work_left -= self._work(grown)
+        self.trials += 1
+        return grown
+
+    def _work(self, grown: Grown) -> float:
+        rounds = grown.booster.num_trees() + 50  # for binning, and for the rounds past the best
+        rows = len(self._grower.sample.train) + 500 * grown.recipe.leaves  # each leaf is searched
+        return rows * grown.booster.num_feature() * rounds
+
+
+def _logits(booster: lgb.Booster, cells: np.ndarray, rounds: int | None = None) -> np.ndarray:
+    """Not `raw_score`, which for a random forest is the sum and not the mean."""
+    threads = booster.params["num_threads"]
+    p = np.clip(booster.predict(cells, num_iteration=rounds, num_threads=threads), 1e-9, 1 - 1e-9)
+    return np.log(p / (1 - p))
