@@ -20,7 +20,7 @@ _STARTS: dict[str, dict[str, Any]] = {
     "mlr": {"linear_rate": 0.4, "learning_rate": 0.4, "l2": 0.1, "init_scale": 0.3},
 }
 # The schemes' rates are those of He et al. (2014), for one row a step.
-_RATES = {
+RATES = {
     "adam": 0.01,
     "per-coordinate": 0.1,
     "per-weight-sqrt": 0.01,
@@ -48,8 +48,8 @@ def default_settings(config: Config, layout: Layout, rows: int) -> Settings:
     """`rows` are the training rows as stored: a summed row is one."""
     batch_size = 2 ** round(math.log2(min(max(rows / _STEPS_AN_EPOCH, 32), 4096)))
     chosen = _STARTS[config.model] | {"batch_size": batch_size}
-    if config.optimizer in _RATES:
-        chosen |= dict.fromkeys(("learning_rate", "linear_rate"), _RATES[config.optimizer])
+    if config.optimizer in RATES:
+        chosen |= dict.fromkeys(("learning_rate", "linear_rate"), RATES[config.optimizer])
     if config.model == "poly2":
         pairs = rows * len(layout.slot_fields) ** 2 // 2
         chosen["pair_buckets"] = min(pairs, layout.size**2 * 4, 1 << 24) + 1

@@ -30,7 +30,7 @@ def train(
 ) -> Summary:
     """`like` is another run, whose prepared data is shared if it fits."""
     list_files([*config.data, *config.valid, *config.test])
-    fused = _use_kernel(config, console)
+    fused = use_kernel(config, console)
     with RunDir.writing(config.directory, create=config) as run:
         prepared = prepare_run(run, config, console, overwrite=overwrite, like=like)
         engine = settle(run, prepared, console, fused=fused)
@@ -122,7 +122,7 @@ def conclude(run: RunDir, engine: Engine, prepared: Prepared, console: Console) 
     return summary
 
 
-def _use_kernel(config: Config, console: Console) -> bool:
+def use_kernel(config: Config, console: Console) -> bool:
     if config.kernel == "stock" or (config.kernel == "auto" and not has_kernel(config)):
         return False
     if not has_kernel(config):

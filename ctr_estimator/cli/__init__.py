@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from ctr_estimator.cli import core
+from ctr_estimator.cli import core, loop
 from ctr_estimator.stopping import Interrupted, interrupt
 from feature_builder.errors import InputError
 
@@ -21,6 +21,10 @@ COMMANDS = {
     "prepare": core.prepare,
     "update": core.update,
     "embeddings": core.embeddings,
+    "compare": loop.compare,
+    "tune": loop.tune,
+    "explain": loop.explain,
+    "report": loop.report,
 }
 _HELP = """Classic click-through models, from a raw log to a calibrated SavedModel.
 
@@ -41,6 +45,7 @@ def run(arguments: list[str]) -> int:
     )
     for name, function in COMMANDS.items():
         app.command(name)(function)
+    app.add_typer(loop.study, name="study")
     arguments = arguments or ["--help"]
     if arguments[0].startswith("-") and arguments[0] not in ("-h", "--help"):
         arguments = ["train", *arguments]

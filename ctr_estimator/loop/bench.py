@@ -1,0 +1,189 @@
+"""Run a set of trials side by side in one folder. Each is an ordinary run, and resumes as one."""
+
+import json
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ctr_estimator import files, synthetic, training
+from ctr_estimator.changes import preparation_changes
+from ctr_estimator.config import Config
+from ctr_estimator.console import Console, number
+from ctr_estimator.loop import held_out
+from ctr_estimator.loop.bootstrap import Losses, paired_intervals
+from ctr_estimator.loop.held_out import HeldOut
+from ctr_estimator.loop.probe import Probe
+from ctr_estimator.preparing import prepare_run
+from ctr_estimator.run_dir import RunDir
+from ctr_estimator.trained import Trained
+from feature_builder.errors import InputError
+from input_fn.prepared import Prepared
+from input_fn.readers import list_files
+from model_fn import MODELS
+
+Result = dict[str, Any]  # what a command prints with --json
+
+_NO_TREES = {"forest": False, "leaves_only": False, "lightgbm": {}}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    run: RunDir
+    seconds: float
+
+    @property
+    def valid_ne(self) -> float:
+        return (self.run.finished_model().valid or {}).get("ne") or 0.0
+
+    @property
+    def training_rows(self) -> int:
+        return self.run.state.progress.epochs[0].rows
+
+    def trained(self) -> Trained:
+        return Trained(self.run, self.run.state.config.threads)
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A trial on held-out rows, beside a reference on the same rows."""
+
+    ne: float
+    calibration: float | None
+    difference: float  # of NE
+    interval: list[float]
+
+
+class Bench:
+    def __init__(self, config: Config, console: Console, overwrite: bool = False) -> None:
+        self.folder, self.console, self.overwrite = config.directory, console, overwrite
+        list_files([*config.data, *config.valid, *config.test])
+        if self.folder.is_file() or (self.folder / "run.json").exists():
+            raise InputError(f"--model-dir {self.folder} is a file or one run. Name a new folder.")
+        self.config, self.is_synthetic = config, not config.data
+        self.quiet = _Quiet(console)
+        self.failures: dict[str, str] = {}
+        self._lenders: list[RunDir] = []
+
+    def configure(self, name: str, **changes: Any) -> Config:
+        """Return a trial's config: the bench's own, with these changes."""
+        if not self.config.data:
+            self.console.say("No --data: using the built-in synthetic ad log.")
+            paths = synthetic.write_demo(self.folder / "synthetic")
+            self.config = self.config.replace(data=paths.pop("train"), **paths)
+        if not MODELS[changes.get("model", self.config.model)].trees:
+            changes |= _NO_TREES
+        return self.config.replace(model_dir=self.folder / name, **changes)
+
+    @contextmanager
+    def prepared(self, config: Config) -> Iterator[tuple[RunDir, Prepared]]:
+        """Hold a trial's directory, with data that an earlier trial lends it where that fits."""
+        fitting = (
+            run.path
+            for run in self._lenders
+            if not preparation_changes(run.state, config, run.state.files)
+        )
+        # What was inferred about the columns is shown once.
+        console = self.quiet if self._lenders else self.console
+        with RunDir.writing(config.directory, create=config) as run:
+            like = next(fitting, None)
+            prepared = prepare_run(run, config, console, overwrite=self.overwrite, like=like)
+            self._lenders.append(run)
+            yield run, prepared
+
+    def train(self, name: str, **changes: Any) -> Outcome:
+        config, started = self.configure(name, **changes), time.perf_counter()
+        with self.prepared(config) as (run, _):
+            earlier = run.state.exported
+        if not MODELS[config.model].trees:
+            started = time.perf_counter()  # preparation is shared, unless trees grow in it
+        training.train(config, self.quiet)
+        run, clock = RunDir.open(config.directory), config.directory / "seconds.txt"
+        seconds = float(clock.read_text()) if earlier and clock.exists() else 0.0
+        if run.state.exported != earlier:
+            seconds += time.perf_counter() - started
+            files.write_text(clock, f"{seconds}\n")
+        outcome = Outcome(name, run, seconds)
+        self.console.say(f"{name}: valid NE {number(outcome.valid_ne)}")
+        return outcome
+
+    def attempt(self, name: str, **changes: Any) -> Outcome | None:
+        """Train a trial that may well diverge or run out of clicks, without ending the others."""
+        try:
+            return self.train(name, **changes)
+        except InputError as error:
+            self.failures[name] = str(error)
+            self.console.warn(f"{name} is left out: {error}")
+            return None
+
+    @contextmanager
+    def scratch(self) -> Iterator["Bench"]:
+        """Yield a silent bench for trials that are not kept."""
+        with tempfile.TemporaryDirectory(prefix="scratch-", dir=self.folder) as folder:
+            bench = Bench(self.config.replace(model_dir=folder), self.quiet)
+            bench._lenders += self._lenders
+            yield bench
+
+    def judge(
+        self, outcomes: Sequence[Outcome], reference: Outcome, rows: HeldOut | None = None
+    ) -> tuple[str, dict[str, Judged]]:
+        """Score on `rows`, or else on test or validation rows. Return their name, and the scores.
+
+        NE divides by the reference's entropy throughout, as samples differ in their click rates.
+        """
+        if rows is None and self.config.test:
+            log = held_out.reopen(reference.trained(), self.config.test, self.quiet)
+            rows = HeldOut.of_log("the test rows", log)
+        rows, losses = rows or held_out.VALIDATION, {}
+        for outcome in outcomes:
+            with Probe(outcome.trained()) as probe:
+                losses[outcome.name] = _losses(probe, rows)
+                if outcome is reference:
+                    entropy, base = probe.entropy, losses[outcome.name]
+        intervals = paired_intervals(list(losses.values()), base) / entropy
+        return rows.name, {
+            name: Judged(
+                own.mean / entropy, own.calibration, (own.mean - base.mean) / entropy, ends
+            )
+            for (name, own), ends in zip(losses.items(), intervals.tolist(), strict=True)
+        }
+
+    def save(self, name: str, result: Result) -> Result:
+        result = result | {"synthetic": self.is_synthetic, "failed": self.failures}
+        files.write_text(self.folder / name, json.dumps(result, indent=1, allow_nan=False))
+        return result
+
+
+def size_on_disk(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+def _losses(probe: Probe, rows: HeldOut) -> Losses:
+    losses = Losses()
+    for batch in probe.batches(rows):
+        losses.add(probe.score(batch)["logit"], batch["labels"], batch["weights"])
+    if not losses.rows:
+        raise InputError(f"there is no usable row among {rows.name}.")
+    return losses
+
+
+class _Quiet(Console):
+    """Passes on a trial's progress bars, and each warning once, but not its epochs."""
+
+    def __init__(self, outer: Console) -> None:
+        super().__init__()
+        self._outer, self._warned = outer, set[str]()
+
+    def warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._outer.warn(text)
+
+    @contextmanager
+    def progress(self, what: str, rows: int | None = None) -> Iterator[Callable[[int], None]]:
+        with self._outer.progress(what, rows) as advance:
+            yield advance
