@@ -145,11 +145,11 @@ class Features:
         self, raw: Raw, local: dict[str, tf.Tensor], inputs: Sequence[TreeInput]
     ) -> tf.Tensor:
         fields, columns = {field.name: field for field in self.schema.fields}, []
-        pairs = {item.field: None for item in inputs if isinstance(item.field, Pair)}
+        pairs = dict.fromkeys(item.pair for item in inputs if item.pair)
         pair_ids = {pair: _pair_ids(pair, local) for pair in pairs}
         for item in inputs:
-            if isinstance(item.field, Pair):
-                columns.append(tf.gather(item.table, pair_ids[item.field]))
+            if item.pair:
+                columns.append(tf.gather(item.table, pair_ids[item.pair]))
                 continue
             field, ids = fields[item.field], local[item.field]
             if item.view == "number":

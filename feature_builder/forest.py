@@ -114,13 +114,10 @@ class TreeInput:
     bag:                   a column for each local id in `table`, holding that feature's value
     """
 
-    field: str | Pair
+    field: str
     view: Literal["number", "category", "count", "rate", "bag"]
     table: np.ndarray
-
-    @property
-    def fields(self) -> tuple[str, ...]:
-        return self.field.fields if isinstance(self.field, Pair) else (self.field,)
+    pair: Pair | None = None  # whose local ids to use; `field` is then only a name for people
 
     @property
     def width(self) -> int:
@@ -133,11 +130,10 @@ class Forest:
     trees: Trees
 
     def save(self, folder: Path) -> None:
-        pairs = list(dict.fromkeys(i.field for i in self.inputs if isinstance(i.field, Pair)))
-        places: dict[str | Pair, int] = {pair: place for place, pair in enumerate(pairs)}
+        pairs = list(dict.fromkeys(item.pair for item in self.inputs if item.pair))
         described = {
             "pairs": [(pair.fields, pair.sizes) for pair in pairs],
-            "inputs": [(places.get(item.field, item.field), item.view) for item in self.inputs],
+            "inputs": [(i.field, i.view, i.pair and pairs.index(i.pair)) for i in self.inputs],
         }
         arrays = {f"keys_{place}": pair.keys for place, pair in enumerate(pairs)}
         arrays |= {f"table_{place}": item.table for place, item in enumerate(self.inputs)}
@@ -155,7 +151,7 @@ class Forest:
                 for place, (names, sizes) in enumerate(described["pairs"])
             }
             inputs = tuple(
-                TreeInput(pairs.get(field, field), view, saved[f"table_{place}"])
-                for place, (field, view) in enumerate(described["inputs"])
+                TreeInput(field, view, saved[f"table_{place}"], pairs.get(pair))
+                for place, (field, view, pair) in enumerate(described["inputs"])
             )
             return cls(inputs, Trees(**{field.name: saved[field.name] for field in fields(Trees)}))

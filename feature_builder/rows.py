@@ -34,5 +34,5 @@ class Rows:
 
     @property
     def scarcer_outcome(self) -> float:
-        """The clicks or the non-clicks, whichever are fewer: a measure of what the rows can tell."""
+        """The clicks or the non-clicks, whichever are fewer: how much the rows can tell."""
         return min(self.clicks.sum(), self.weights.sum() - self.clicks.sum())

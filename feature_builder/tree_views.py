@@ -44,20 +44,22 @@ def plain_inputs(schema: Schema, counts: np.ndarray) -> list[TreeInput]:
 class Codes:
     """The local ids of a field, or of a pair of fields, in the training and validation rows."""
 
-    source: str | Pair
+    field: str
     size: int
     train: np.ndarray
     valid: np.ndarray
+    pair: Pair | None = None
 
     def paired_with(self, other: "Codes") -> "Codes":
         train, valid = self.train * other.size + other.train, self.valid * other.size + other.valid
         keys, places = np.unique(train, return_inverse=True)
         nearest = np.searchsorted(keys[:-1], valid)
         return Codes(
-            Pair((str(self.source), str(other.source)), (self.size, other.size), keys),
+            f"{self.field} × {other.field}",
             FIRST_VALUE + len(keys),
             FIRST_VALUE + places,
             np.where(keys[nearest] == valid, FIRST_VALUE + nearest, RARE),
+            Pair((self.field, other.field), (self.size, other.size), keys),
         )
 
 
@@ -89,7 +91,7 @@ class Sample:
             else:
                 self._numbers.append(View(item, *cells))
         numeric = {view.input.field for view in self._numbers}
-        categories = [codes for codes in self.codes if codes.source not in numeric]
+        categories = [codes for codes in self.codes if codes.field not in numeric]
         self._small = [codes for codes in categories if codes.size <= _FEW_VALUES]
         self.large = [codes for codes in categories if codes.size > _FEW_VALUES]
 
@@ -127,17 +129,17 @@ class Sample:
         all_clicks = clicks.sum(axis=1, keepdims=True) + prior * clicks.sum() / rows.sum()
         all_rows = rows.sum(axis=1, keepdims=True) + prior
         table, other_folds = all_clicks / all_rows, (all_clicks - clicks) / (all_rows - rows)
-        item = TreeInput(codes.source, "rate", table.ravel())
+        item = TreeInput(codes.field, "rate", table.ravel(), codes.pair)
         return View(item, other_folds.ravel()[cell], item.table[codes.valid])
 
 
 def _category(codes: Codes) -> View:
     table = np.arange(codes.size, dtype=float)
-    return View(TreeInput(codes.source, "category", table), table[codes.train], table[codes.valid])
+    return View(TreeInput(codes.field, "category", table), table[codes.train], table[codes.valid])
 
 
 def _count(codes: Codes, held_out: bool) -> View:
     """Count lines, not weights, which after any thinning of non-clicks would betray the label."""
     table = np.bincount(codes.train, minlength=codes.size).astype(float)
-    item = TreeInput(codes.source, "count", table)
+    item = TreeInput(codes.field, "count", table, codes.pair)
     return View(item, table[codes.train] - held_out, table[codes.valid])
