@@ -21,7 +21,12 @@ _ROWS_TO_FIT_ON = 5_000_000
 
 
 def publish(
-    run: RunDir, engine: Engine, prepared: Prepared, checkpoint: str, console: Console
+    run: RunDir,
+    engine: Engine,
+    prepared: Prepared,
+    checkpoint: str,
+    console: Console,
+    export: bool = True,
 ) -> Exported:
     """Return what to commit. With no validation rows, the engine's output stays as it is."""
     path, valid, metrics = run.path / checkpoint, prepared.valid, None
@@ -43,7 +48,8 @@ def publish(
         metrics = evaluate_input(engine, path, batches, (run.path, "best"))
     if has_vectors(engine):
         Embeddings.of(engine, path).write_projector(run.path)
-    version = export_version(engine, path, run.path / "export")
+    # A study's trial skips the SavedModel. `train` finds it missing, and writes it.
+    version = export_version(engine, path, run.path / "export") if export else run.path / "export/1"
     return Exported(
         prepared=run.relative(prepared.folder),
         checkpoint=checkpoint,

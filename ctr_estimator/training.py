@@ -26,7 +26,12 @@ Summary = dict[str, Any]  # what `train --json` prints
 
 
 def train(
-    config: Config, console: Console, *, overwrite: bool = False, like: Path | None = None
+    config: Config,
+    console: Console,
+    *,
+    overwrite: bool = False,
+    like: Path | None = None,
+    export: bool = True,
 ) -> Summary:
     """`like` is another run, whose prepared data is shared if it fits."""
     list_files([*config.data, *config.valid, *config.test])
@@ -36,7 +41,7 @@ def train(
         engine = settle(run, prepared, console, fused=fused)
         if resume(run, engine, prepared, console):
             train_epochs(run, engine, prepared, console)
-        return conclude(run, engine, prepared, console)
+        return conclude(run, engine, prepared, console, export)
 
 
 def resume(run: RunDir, engine: Engine, prepared: Prepared, console: Console) -> bool:
@@ -71,15 +76,18 @@ def settle(
     return engine
 
 
-def conclude(run: RunDir, engine: Engine, prepared: Prepared, console: Console) -> Summary:
+def conclude(
+    run: RunDir, engine: Engine, prepared: Prepared, console: Console, export: bool = True
+) -> Summary:
     """Publish the best checkpoint, unless that is done, and score the test log."""
     state, config, progress = run.state, run.state.config, run.state.progress
     assert progress.best
-    gone = state.exported and not (run.path / state.exported.export).exists()
+    gone = export and state.exported and not (run.path / state.exported.export).exists()
     if not state.updates and (
         gone or not state.exported or state.exported.checkpoint != progress.best
     ):
-        state.exported, state.test = publish(run, engine, prepared, progress.best, console), None
+        state.exported = publish(run, engine, prepared, progress.best, console, export)
+        state.test = None
         run.commit()
     exported = run.finished_model()
     run.point_at(exported.checkpoint)

@@ -95,13 +95,15 @@ class Bench:
             self._lenders.append(run)
             yield run, prepared
 
-    def train(self, name: str, **changes: Any) -> Outcome:
+    def train(self, name: str, in_full: bool = False, **changes: Any) -> Outcome:
+        """Only a trial `in_full` is exported and tested, which may take longer than to train it."""
         config, started = self.configure(name, **changes), time.perf_counter()
+        config = config if in_full else config.replace(test=())
         with self.prepared(config) as (run, _):
             earlier = run.state.exported
         if not MODELS[config.model].trees:
             started = time.perf_counter()  # preparation is shared, unless trees grow in it
-        training.train(config, self.quiet)
+        training.train(config, self.quiet, export=in_full)
         run, clock = RunDir.open(config.directory), config.directory / "seconds.txt"
         seconds = float(clock.read_text()) if earlier and clock.exists() else 0.0
         if run.state.exported != earlier:
@@ -111,10 +113,10 @@ class Bench:
         self.console.say(f"{name}: valid NE {number(outcome.valid_ne)}")
         return outcome
 
-    def attempt(self, name: str, **changes: Any) -> Outcome | None:
+    def attempt(self, name: str, in_full: bool = False, **changes: Any) -> Outcome | None:
         """Train a trial that may well diverge or run out of clicks, without ending the others."""
         try:
-            return self.train(name, **changes)
+            return self.train(name, in_full, **changes)
         except InputError as error:
             self.failures[name] = str(error)
             self.console.warn(f"{name} is left out: {error}")

@@ -11,8 +11,8 @@ FILE = "compare.json"
 
 def compare(bench: Bench, models: Sequence[str]) -> Result:
     """Rank on validation rows, so that the test rows judge a choice they had no part in."""
-    attempts = (bench.attempt(model, model=model) for model in models[1:])
-    outcomes = [bench.train(models[0], model=models[0]), *filter(None, attempts)]
+    attempts = (bench.attempt(model, in_full=True, model=model) for model in models[1:])
+    outcomes = [bench.train(models[0], in_full=True, model=models[0]), *filter(None, attempts)]
     outcomes.sort(key=lambda outcome: outcome.valid_ne)
     _, judged = bench.judge(outcomes, reference=outcomes[0])
     ranked = [

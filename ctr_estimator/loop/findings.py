@@ -51,9 +51,9 @@ class Findings:
     ) -> Self:
         """Without a reference, the others are measured from the best on validation rows."""
         first = reference or panels[0].points[0]
-        outcomes = {first.trial: bench.train(first.trial, test=(), **first.changes)}
+        outcomes = {first.trial: bench.train(first.trial, **first.changes)}
         for name, point in {p.trial: p for panel in panels for p in panel.points}.items():
-            if name != first.trial and (outcome := bench.attempt(name, test=(), **point.changes)):
+            if name != first.trial and (outcome := bench.attempt(name, **point.changes)):
                 outcomes[name] = outcome
         base = first.trial if reference else min(outcomes, key=lambda n: outcomes[n].valid_ne)
         on, judged = bench.judge(list(outcomes.values()), outcomes[base], rows)

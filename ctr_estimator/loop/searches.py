@@ -112,7 +112,7 @@ class TreeSearch:
 
     def valid_ne(self, trial: optuna.Trial) -> float:
         with self._bench.scratch() as bench:
-            return bench.train("trial", test=(), **self.options(trial.params)).valid_ne
+            return bench.train("trial", **self.options(trial.params)).valid_ne
 
 
 def _around(key: str, default: float) -> BaseDistribution:

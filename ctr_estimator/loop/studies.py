@@ -76,7 +76,7 @@ def trees(bench: Bench, counts: Sequence[int], leaves: Sequence[int]) -> Finding
 
 def features(bench: Bench, counts: Sequence[int] | None) -> Findings:
     """Rank the columns on validation rows, then train anew on the first few alone."""
-    whole = bench.train("all", test=())
+    whole = bench.train("all")
     with Probe(whole.trained()) as probe, bench.console.progress("shuffling columns") as advance:
         sample = sampling.draw(probe, held_out.of_run(probe.trained, bench.quiet, use_test=False))
         importance = permutation_importance(probe, sample, advance)
