@@ -10,7 +10,7 @@ import numpy as np
 
 
 class Missing(IntEnum):
-    """What a numeric split does with NaN and with zero."""
+    """What a split does with NaN and with zero."""
 
     NAN_IS_ZERO = 0
     NAN_LEFT = 1
@@ -29,18 +29,17 @@ _MISSING_RULES = {
 
 @dataclass(frozen=True)
 class Trees:
-    """The nodes of all trees, M in all. A leaf is a node whose children are itself."""
+    """The nodes of all trees, M in all. A leaf is its own left child."""
 
     roots: np.ndarray  # [T]
-    children: np.ndarray  # [M, 2] left, right
+    left_child: np.ndarray  # [M] the right child is the node after it
     column: np.ndarray  # [M] the input that a node tests
-    threshold: np.ndarray  # [M] float64
+    threshold: np.ndarray  # [M] float64; infinite where there is none
     missing: np.ndarray  # [M] a Missing
     categorical: np.ndarray  # [M] bool
     members: np.ndarray  # [K, 2] (node, a category that goes left there)
     leaf: np.ndarray  # [M] LightGBM's index of a leaf in its tree
     value: np.ndarray  # [M] what a leaf adds to the logit
-    leaf_counts: np.ndarray  # [T]
     depth: np.ndarray  # scalar: the longest path
 
     @classmethod
@@ -49,12 +48,12 @@ class Trees:
         trees = [tree for dump in dumps for tree in dump["tree_info"]]
         shares = [_share(dump) * (dump is dumps[-1]) for dump in dumps for _ in dump["tree_info"]]
         nodes = [(tree["tree_structure"], 0) for tree in trees]
-        children, members = [], []
+        left_children, members = [], []
         for place, (node, depth) in enumerate(nodes):  # grows as children are found
             if "leaf_value" in node:
-                children.append((place, place))
+                left_children.append(place)
                 continue
-            children.append((len(nodes), len(nodes) + 1))
+            left_children.append(len(nodes))
             shares += [shares[place]] * 2
             nodes += [(node["left_child"], depth + 1), (node["right_child"], depth + 1)]
             if node["decision_type"] == "==":
@@ -65,7 +64,7 @@ class Trees:
 
         return cls(
             roots=np.arange(len(trees), dtype=np.int32),
-            children=np.array(children, np.int32),
+            left_child=np.array(left_children, np.int32),
             column=each("split_feature", np.int32),
             threshold=np.array([_threshold(node) for node, _ in nodes]),
             missing=np.array([_missing_rule(node) for node, _ in nodes], np.int32),
@@ -73,7 +72,6 @@ class Trees:
             members=np.array(members, np.int64).reshape(-1, 2),
             leaf=each("leaf_index", np.int32),
             value=each("leaf_value", np.float64) * shares,
-            leaf_counts=np.array([tree["num_leaves"] for tree in trees]),
             depth=np.array(nodes[-1][1]),
         )
 
@@ -86,12 +84,14 @@ def _share(dump: dict[str, Any]) -> float:
 
 def _threshold(node: dict[str, Any]) -> float:
     if node.get("decision_type") != "<=":
-        return 0.0
+        return np.inf
     # The dump writes an infinite threshold as 1e300.
     return node["threshold"] * np.inf if abs(node["threshold"]) >= 1e300 else node["threshold"]
 
 
 def _missing_rule(node: dict[str, Any]) -> Missing:
+    if node.get("decision_type") == "==":
+        return Missing.NAN_RIGHT
     rule = node.get("missing_type", ""), node.get("default_left", False)
     return _MISSING_RULES.get(rule, Missing.NAN_IS_ZERO)
 

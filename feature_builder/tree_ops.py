@@ -1,4 +1,9 @@
-"""Walk all trees at once, in stock TensorFlow ops."""
+"""Walk all trees at once, in stock TensorFlow ops.
+
+A *reading* is one input column under one rule for missing values. Its splits cut the number line
+into intervals, and a row's interval is found once. After that a split of any kind is one lookup:
+whether that interval goes right. B rows, C columns, U readings, M nodes, T trees.
+"""
 
 import numpy as np
 import tensorflow as tf
@@ -6,25 +11,29 @@ import tensorflow as tf
 from feature_builder.forest import Missing, Trees
 
 _ZERO = float(np.float32(1e-35))  # LightGBM reads anything this small as 0
+_LEFT, _RIGHT = -np.inf, np.nan
+# What stands in for (NaN, zero) under each rule.
+_STAND_INS = {
+    Missing.NAN_IS_ZERO: (0.0, 0.0),
+    Missing.NAN_LEFT: (_LEFT, 0.0),
+    Missing.NAN_RIGHT: (_RIGHT, 0.0),
+    Missing.ZERO_LEFT: (_LEFT, _LEFT),
+    Missing.ZERO_RIGHT: (_RIGHT, _RIGHT),
+}
 
 
 def walk(trees: Trees, inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Take float64 inputs [B, C] to each tree's leaf [B, T] and the summed leaf values [B]."""
-    rows, width = tf.shape(inputs)[0], inputs.shape[1]
-    cells = tf.reshape(_under_each_missing_rule(inputs), [-1])
-    row_starts = tf.range(rows)[:, tf.newaxis] * (len(Missing) * width)
-    rule = np.where(trees.categorical, Missing.NAN_RIGHT, trees.missing)
-    cell_of_node = tf.constant(rule * width + trees.column, tf.int32)
-    threshold = tf.constant(np.where(trees.categorical, np.nan, trees.threshold))
-    children = tf.constant(trees.children.ravel())
-    is_member = _Membership(trees) if trees.categorical.any() else None
+    readings, rows = _Readings(trees), tf.shape(inputs)[0]
+    intervals = tf.reshape(readings.intervals(inputs), [-1])
+    row_starts = tf.range(rows)[:, tf.newaxis] * len(readings.edges)
+    starts, goes_right = map(tf.constant, _turns(trees, readings))
+    reading, left_child = tf.constant(readings.of_node, tf.int32), tf.constant(trees.left_child)
 
     def descend(level: tf.Tensor, node: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        x = tf.gather(cells, row_starts + tf.gather(cell_of_node, node))
-        left = x <= tf.gather(threshold, node)
-        if is_member:
-            left |= is_member(node, x)
-        return level + 1, tf.gather(children, 2 * node + tf.cast(~left, tf.int32))
+        interval = tf.gather(intervals, row_starts + tf.gather(reading, node))
+        turn = tf.gather(goes_right, tf.gather(starts, node) + interval)
+        return level + 1, tf.gather(left_child, node) + tf.cast(turn, tf.int32)
 
     _, node = tf.while_loop(
         tf.autograph.experimental.do_not_convert(lambda level, _: level < int(trees.depth)),
@@ -35,40 +44,54 @@ def walk(trees: Trees, inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.gather(trees.leaf, node), tf.cast(margin, tf.float32)
 
 
-def _under_each_missing_rule(x: tf.Tensor) -> tf.Tensor:
-    """Rewrite the inputs once for each rule, so that every split is a plain `x <= threshold`."""
-    zero, left, right = (tf.constant(value, tf.float64) for value in (0, -np.inf, np.nan))
-    x = tf.where(tf.abs(x) <= tf.constant(_ZERO, tf.float64), zero, x)
-    is_nan = tf.math.is_nan(x)
-    is_zero = is_nan | tf.equal(x, zero)
-    rewritten = {
-        Missing.NAN_IS_ZERO: tf.where(is_nan, zero, x),
-        Missing.NAN_LEFT: tf.where(is_nan, left, x),
-        Missing.NAN_RIGHT: x,
-        Missing.ZERO_LEFT: tf.where(is_zero, left, x),
-        Missing.ZERO_RIGHT: tf.where(is_zero, right, x),
-    }
-    return tf.concat([rewritten[rule] for rule in Missing], axis=1)
-
-
-class _Membership:
-    """Test whether a node sends a category left. Each node's set is a run of flags."""
+class _Readings:
+    """Interval k of a reading is (edges[k - 1], edges[k]]. NaN lies beyond the last edge."""
 
     def __init__(self, trees: Trees) -> None:
-        node, category = trees.members.T
-        lengths = np.zeros(len(trees.column), np.int64)
-        np.maximum.at(lengths, node, category + 1)
-        starts = 1 + np.cumsum(lengths) - lengths  # flag 0 stays false, for all that is outside
-        flags = np.zeros(1 + lengths.sum(), bool)
-        flags[starts[node] + category] = True
-        self._flags = tf.constant(flags)
-        self._starts, self._lengths = (
-            tf.constant(starts, tf.int32),
-            tf.constant(lengths, tf.float64),
+        distinct, self.of_node = np.unique(
+            np.stack([trees.column, trees.missing], axis=1), axis=0, return_inverse=True
         )
+        self._columns, self._rules = distinct.T
+        # LightGBM truncates a code, so category c is [c, c + 1), and 0 reaches down towards -1.
+        node, code = trees.members.T
+        below = np.where(code == 0, -1, np.nextafter(code, -np.inf))
+        above = np.nextafter(code + 1, -np.inf)
+        edges = np.concatenate([trees.threshold, below, above])
+        owners = np.concatenate([self.of_node, self.of_node[node], self.of_node[node]])
+        self.edges = [np.unique(edges[owners == place]) for place in range(len(distinct))]
+        self.lengths = np.array([len(edges) for edges in self.edges], np.int32)
 
-    def __call__(self, node: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-        lengths = tf.gather(self._lengths, node)
-        inside = (x > -1) & (x < lengths) & (lengths > 0)  # false for NaN; -0.5 is category 0
-        flag = tf.gather(self._starts, node) + tf.cast(x, tf.int32)
-        return tf.gather(self._flags, tf.where(inside, flag, 0))
+    def intervals(self, inputs: tf.Tensor) -> tf.Tensor:
+        """Take inputs [B, C] to each reading's interval [B, U]."""
+        x = tf.gather(tf.transpose(inputs), self._columns)
+        for_nan, for_zero = np.hsplit(np.array([_STAND_INS[rule] for rule in self._rules]), 2)
+        is_zero = tf.abs(x) <= tf.constant(_ZERO, tf.float64)
+        x = tf.where(tf.math.is_nan(x), for_nan, tf.where(is_zero, for_zero, x))
+        edges = np.full((len(self.edges), self.lengths.max()), np.inf)
+        edges[np.arange(edges.shape[1]) < self.lengths[:, np.newaxis]] = np.concatenate(self.edges)
+        found = tf.raw_ops.LowerBound(sorted_inputs=edges, values=x)
+        return tf.transpose(tf.where(tf.math.is_nan(x), self.lengths[:, np.newaxis], found))
+
+    def interval_of(self, nodes: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Return the interval of each value in the reading of its node."""
+        found, owners = np.zeros(len(nodes), np.int64), self.of_node[nodes]
+        for place, edges in enumerate(self.edges):
+            found[owners == place] = np.searchsorted(edges, values[owners == place])
+        return found
+
+
+def _turns(trees: Trees, readings: _Readings) -> tuple[np.ndarray, np.ndarray]:
+    """Return `starts` [M] and flags, where flag `starts[node] + interval` means "go right".
+
+    Numeric splits share one run of flags that turns from left to right, each entering it at its
+    own place. A leaf enters so early that it never turns. A categorical split has its own run.
+    """
+    nodes, step = np.arange(len(trees.column)), readings.lengths.max() + 1
+    starts = step - 1 - readings.interval_of(nodes, trees.threshold)
+    starts[trees.left_child == nodes] = 0
+    runs = np.where(trees.categorical, readings.lengths[readings.of_node] + 1, 0)
+    starts = np.where(trees.categorical, 2 * step + np.cumsum(runs) - runs, starts)
+    goes_right = np.repeat([False, True], [step, step + runs.sum()])
+    node, code = trees.members.T
+    goes_right[starts[node] + readings.interval_of(node, code)] = False
+    return starts.astype(np.int32), goes_right

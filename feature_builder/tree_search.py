@@ -32,7 +32,7 @@ class Recipe:
     """What trials may change."""
 
     leaves: int = 24
-    l2: float = 20.0
+    l2: float = 30.0
     column_share: float = 0.4
     rate: float = _TRIAL_RATE
     rounds: int = _MOST_ROUNDS
@@ -104,15 +104,16 @@ class Grower:
 
 def best_trees(grower: Grower, trials: bool) -> tuple[Grown, int]:
     """Return the final trees, and the number of trials behind them."""
+    leaves = 24 if grower.sample.train.scarcer_outcome > 1000 else 6
     if not (trials and grower.can_validate):
-        return grower.grow(Recipe(rate=0.1)), 0
-    search = _Search(grower)
+        return grower.grow(Recipe(leaves, rate=0.1)), 0
+    search = _Search(grower, Recipe(leaves))
     if grower.use_labels:
         search.try_pairs()
-    search.climb("leaves", (96, 384), (6,))
+    search.climb("leaves", (4 * leaves, 16 * leaves), (max(leaves // 4, 3),))
     if grower.sample.large:
         search.climb("large_codes", (True,))
-    search.climb("l2", (2.0,), (100.0,))
+    search.climb("l2", (120.0,), (3.0,))
     search.climb("column_share", (0.8,), (0.2,))
     return search.refined(), search.trials
 
@@ -120,9 +121,9 @@ def best_trees(grower: Grower, trials: bool) -> tuple[Grown, int]:
 class _Search:
     """Keeps the best trees so far, and counts the work done: time would not repeat."""
 
-    def __init__(self, grower: Grower) -> None:
+    def __init__(self, grower: Grower, start: Recipe) -> None:
         self._grower, self._work_left, self.trials = grower, _WORK, 0
-        self._best = self._trial(Recipe())
+        self._best = self._trial(start)
 
     def try_pairs(self) -> None:
         """Pairs gain the most, so they are tried whatever the log's size."""

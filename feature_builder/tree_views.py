@@ -15,6 +15,7 @@ from feature_builder.rows import Rows
 from feature_builder.schema import FIRST_VALUE, MISSING, RARE, Field, Schema
 
 _FEW_VALUES = 32  # LightGBM's own category splits overfit a field with more
+_MOST_CODES = 2000  # each costs the export a byte for every split on its field
 _BAG_COLUMNS = 256  # over all lists
 _FOLDS = 5
 _PRIOR_ROWS = 20  # a rate starts from this many rows at the log's own rate
@@ -134,7 +135,9 @@ class Sample:
 
 
 def _category(codes: Codes) -> View:
-    table = np.arange(codes.size, dtype=float)
+    table = np.full(codes.size, np.nan)
+    frequent = np.argsort(-np.bincount(codes.train), kind="stable")[:_MOST_CODES]
+    table[frequent] = np.arange(len(frequent))
     return View(TreeInput(codes.field, "category", table), table[codes.train], table[codes.valid])
 
 
