@@ -68,6 +68,7 @@ class Bench:
         self.quiet = _Quiet(console)
         self.failures: dict[str, str] = {}
         self._lenders: list[RunDir] = []
+        self._done: dict[str, Outcome] = {}
 
     def configure(self, name: str, **changes: Any) -> Config:
         """Return a trial's config: the bench's own, with these changes."""
@@ -97,6 +98,8 @@ class Bench:
 
     def train(self, name: str, in_full: bool = False, **changes: Any) -> Outcome:
         """Only a trial `in_full` is exported and tested, which may take longer than to train it."""
+        if name in self._done:
+            return self._done[name]
         config, started = self.configure(name, **changes), time.perf_counter()
         config = config if in_full else config.replace(test=())
         with self.prepared(config) as (run, _):
@@ -109,7 +112,7 @@ class Bench:
         if run.state.exported != earlier:
             seconds += time.perf_counter() - started
             files.write_text(clock, f"{seconds}\n")
-        outcome = Outcome(name, run, seconds)
+        outcome = self._done[name] = Outcome(name, run, seconds)
         self.console.say(f"{name}: valid NE {number(outcome.valid_ne)}")
         return outcome
 

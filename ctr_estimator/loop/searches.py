@@ -82,7 +82,7 @@ class WeightSearch:
         curve = learning_curve(engine, self._prepared, config.epochs, give_up)
         if pruned:
             raise optuna.TrialPruned
-        return min(curve, default=math.inf)
+        return float(min(curve, default=math.inf))
 
     def _is_free(self, key: str) -> bool:
         return all(getattr(self._config, name) is None for name in (key, _SET_WITH.get(key, key)))
@@ -108,7 +108,7 @@ class TreeSearch:
             return {}
         own = {key: value for key, value in params.items() if "." not in key}
         trees = {key.partition(".")[2]: value for key, value in params.items() if key not in own}
-        return own | {"lightgbm": self._config.lightgbm | trees, "trials": False}
+        return own | {"lightgbm": self._config.lightgbm | trees}
 
     def valid_ne(self, trial: optuna.Trial) -> float:
         with self._bench.scratch() as bench:
