@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from ctr_estimator.config import Config
+from ctr_estimator.stopping import LARGE_LOG
 from feature_builder.schema import Layout
 from model_fn import MODELS
 from model_fn.settings import Settings
@@ -48,6 +49,9 @@ def default_settings(config: Config, layout: Layout, rows: int) -> Settings:
     """`rows` are the training rows as stored: a summed row is one."""
     batch_size = 2 ** round(math.log2(min(max(rows / _STEPS_AN_EPOCH, 32), 4096)))
     chosen = _STARTS[config.model] | {"batch_size": batch_size}
+    # An average would undo L1's zeros, and a large log's few epochs do not repay its memory.
+    if config.optimizer == "adagrad" and not config.l1 and not config.l21 and rows <= LARGE_LOG:
+        chosen["averaged"] = True
     if config.optimizer in RATES:
         chosen |= dict.fromkeys(("learning_rate", "linear_rate"), RATES[config.optimizer])
     if config.model == "poly2":

@@ -1,4 +1,4 @@
-"""Each feature's latent vector, by field and value: as a file, as neighbours, and in TensorBoard."""
+"""Each feature's latent vector: as a file, as neighbours, and in TensorBoard."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,7 +62,8 @@ class Embeddings:
                     table = table.set_column(place, name, escaped(cells))
                 elif is_formula(cells).any():
                     console.warn(
-                        f"a spreadsheet would run some {name}s as formulas; --spreadsheet escapes them."
+                        f"a spreadsheet would run some {name}s as formulas; "
+                        "--spreadsheet escapes them."
                     )
             factors = {f"v{place}": self.vectors[:, place] for place in range(width)}
             pyarrow.csv.write_csv(
@@ -78,7 +79,8 @@ class Embeddings:
         )
         if field is None:
             raise InputError(
-                f'--near "{query}" must be FIELD=VALUE. {suggestion(query.partition("=")[0], fields)}'
+                f'--near "{query}" must be FIELD=VALUE. '
+                + suggestion(query.partition("=")[0], fields)
             )
         rows = np.flatnonzero(pc.equal(self.features["field"], field))
         value, own = query.removeprefix(f"{field}="), self.features.take(rows)
@@ -108,7 +110,8 @@ class Embeddings:
             self.vectors[top].astype(np.float32).tofile(draft)
         files.write_text(
             run / "projector_config.pbtxt",
-            f'embeddings {{ tensor_name: "vectors" tensor_shape: [{len(top)}, {self.vectors.shape[1]}] '
+            f'embeddings {{ tensor_name: "vectors" '
+            f"tensor_shape: [{len(top)}, {self.vectors.shape[1]}] "
             'tensor_path: "projector/vectors.bytes" metadata_path: "projector/labels.tsv" }\n',
         )
 

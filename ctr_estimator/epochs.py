@@ -21,6 +21,7 @@ from input_fn.dataset import input_fn
 from input_fn.prepared import Prepared
 from input_fn.records import Records
 from model_fn import head
+from model_fn.averaging import Averaging
 from model_fn.metrics import entropy
 
 CHECKPOINT_SECONDS = 300
@@ -120,6 +121,7 @@ class EpochHook(CountingHook):
     def begin(self) -> None:
         super().begin()
         self._validation = Validation(self._engine, self._prepared.valid, self._servers)
+        self._averaging = Averaging()
 
     def after_step(self, context: tf.estimator.SessionRunContext, rows: int) -> None:
         self._advance(rows)
@@ -134,7 +136,9 @@ class EpochHook(CountingHook):
             context.request_stop()
 
     def _end_epoch(self, session: tf.compat.v1.Session) -> None:
-        progress, values = self._run.state.progress, self._validation.metrics(session)
+        progress = self._run.state.progress
+        self._averaging.end_epoch(session, len(progress.epochs) + 1)
+        values = self._validation.metrics(session)
         if not math.isfinite(values["ne"] + self.loss):
             raise Diverged
         epoch = Epoch(

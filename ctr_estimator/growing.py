@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from feature_builder.growth import parent_ids
 from feature_builder.schema import Schema
+from model_fn.averaging import RUNNING
 
 _TABLES_BY_ID = ("w", "v")
 
@@ -21,8 +22,10 @@ def write_grown_checkpoint(
     """
     reader, parents = tf.train.load_checkpoint(str(checkpoint)), parent_ids(old, new)
     arrays = {}
-    for name in reader.get_variable_to_shape_map():
-        array = reader.get_tensor(name)
+    for saved_name in reader.get_variable_to_shape_map():
+        if saved_name.endswith(RUNNING):
+            continue  # learning goes on from the served average
+        name, array = saved_name.replace(RUNNING, ""), reader.get_tensor(saved_name)
         table, _, slot = name.partition("/")
         if table in _TABLES_BY_ID and not slot:
             array = np.concatenate([array, array[parents]])

@@ -104,6 +104,11 @@ def open_split(config: Config, valid: Log | None = None) -> Split:
 def _prepare(
     config: Config, data_format: str, folder: Path, console: Console, readers: int
 ) -> Prepared:
+    if data_format == "libsvm" and MODELS[config.model].module == "ffm":
+        raise InputError(
+            f"{config.model} needs each feature's field, and libsvm rows have none. Write them as "
+            "field:feature:value for --format libffm, or use --model fm, poly2 or lr."
+        )
     valid = None
     if config.valid:
         reading = config.replace(format=logs.later_format(config.valid, data_format))

@@ -24,7 +24,9 @@ _SCORED = pa.schema(
 # There may be millions of groups, too many for a histogram each, so DuckDB ranks them on disk.
 _METRICS_BY_SLICE = """
 CREATE TABLE slices AS
-WITH ties AS (SELECT slice, z, sum(clicks) AS clicks, sum(misses) AS misses FROM scored GROUP BY ALL),
+WITH ties AS (
+    SELECT slice, z, sum(clicks) AS clicks, sum(misses) AS misses FROM scored GROUP BY ALL
+),
 ranked AS (
     SELECT *, sum(clicks) OVER down AS hits, sum(clicks + misses) OVER down AS shown
     FROM ties WINDOW down AS (PARTITION BY slice ORDER BY z DESC)
@@ -34,7 +36,8 @@ SELECT
     sum(clicks + misses) AS "rows",
     sum(misses * (hits - clicks / 2)) / nullif(sum(clicks) * sum(misses), 0) AS auc,
     sum(clicks * hits / shown) / nullif(sum(clicks), 0) AS pr_auc,
-    sum((clicks + misses) * (greatest(z, 0) + ln(1 + exp(-abs(z)))) - clicks * z) / "rows" AS log_loss,
+    sum((clicks + misses) * (greatest(z, 0) + ln(1 + exp(-abs(z)))) - clicks * z)
+        / "rows" AS log_loss,
     log_loss / $entropy AS ne,
     sum((clicks + misses) / (1 + exp(-z))) / nullif(sum(clicks), 0) AS calibration,
     sum(CASE WHEN z >= 0 THEN clicks ELSE misses END) / "rows" AS accuracy

@@ -5,13 +5,13 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-_WORTHWHILE = 1e-4  # a relative fall in NE
-_LARGE_LOG = 500_000  # rows, past which validation NE is steady and an epoch is dear
+_WORTHWHILE = 2e-4  # a relative fall in NE
+LARGE_LOG = 500_000  # rows, past which validation NE is steady and an epoch is dear
 
 
 def has_stalled(valid_ne: Sequence[float], rows: int) -> bool:
     """Tell whether the latest epochs brought no worthwhile gain."""
-    patience = 1 if rows > _LARGE_LOG else 2
+    patience = 1 if rows > LARGE_LOG else 2
     earlier, latest = valid_ne[:-patience], valid_ne[-patience:]
     return bool(earlier) and min(latest) > min(earlier) * (1 - _WORTHWHILE)
 

@@ -18,6 +18,7 @@ from ctr_estimator.stopping import has_stalled
 from ctr_estimator.validation import Validation
 from input_fn.dataset import input_fn
 from input_fn.prepared import Prepared
+from model_fn.averaging import Averaging
 
 _WORK = 8e10  # in multiply-adds, roughly: some twenty seconds of the fused kernel on two cores
 _TYPICAL_EPOCHS = 5
@@ -35,11 +36,13 @@ class _TrialHook(CountingHook):
     def begin(self) -> None:
         super().begin()
         self._validation = Validation(self._engine, self._prepared.valid)
+        self._averaging = Averaging()
 
     def after_step(self, context: tf.estimator.SessionRunContext, rows: int) -> None:
         epoch_rows = self._prepared.manifest.train.rows
         if self.rows >= epoch_rows:
             self.start_over()
+            self._averaging.end_epoch(context.session, len(self.history) + 1)
             self.history.append(self._validation.ne(context.session))
             if not math.isfinite(self.history[-1]):
                 raise Diverged

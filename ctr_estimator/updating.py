@@ -67,11 +67,12 @@ def update(
         try:
             prepared = _prepare(trained, data, valid, reading, console)
             engine = dataclasses.replace(trained.engine, schema=prepared.schema)
+            engine = engine.with_settings(averaged=False)
             check_memory(engine.model, engine.layout, engine.settings)
             checkpoint, progressive_ne = _learn(trained, engine, prepared, console)
             if engine.settings.output.knots and not valid:
                 console.warn(
-                    "the calibration is dropped, as the weights moved. Pass --valid to fit it again."
+                    "the calibration is dropped, as the weights moved. --valid fits it again."
                 )
                 engine = engine.with_settings(
                     output=engine.settings.output.model_copy(update={"knots": ()})

@@ -171,7 +171,8 @@ def _cross(name: str, wishes: FeatureOptions, fields: list[Field]) -> Field:
             raise InputError(f'cross "{name}": no field "{source}". {suggestion(source, by_name)}')
         if by_name[source].slots > 1 or by_name[source].encoding == "scaled":
             raise InputError(
-                f'cross "{name}": "{source}" is a list or a scaled number. Cross single categories or bins.'
+                f'cross "{name}": "{source}" is a list or a scaled number. '
+                "Cross single categories or bins."
             )
     pairs = math.prod(by_name[source].size for source in sources)
     buckets = wishes.hash_buckets or min(16 * pairs, CROSS_BUCKETS)

@@ -22,7 +22,7 @@ def serving_input_receiver(schema: Schema) -> tf.estimator.export.ServingInputRe
         entries = defaults[column.name] = _raw(column, parsed[column.name])
         if column.has_values:
             name = column.name + VALUES_SUFFIX
-            defaults[name] = parsed[name].to_tensor(1.0, tf.shape(entries))
+            defaults[name] = parsed[name].to_tensor(1.0, shape=tf.shape(entries))
     raw = {
         name: tf.compat.v1.placeholder_with_default(x, [None] * x.shape.rank, f"input_{place}")
         for place, (name, x) in enumerate(defaults.items())

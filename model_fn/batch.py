@@ -7,8 +7,18 @@ import numpy as np
 import tensorflow as tf
 
 from feature_builder.schema import Layout
+from model_fn.averaging import running_table
 from model_fn.settings import Settings
-from model_fn.tables import Table, Touched, Weights, filled, from_python, random_start, variable
+from model_fn.tables import (
+    Initializer,
+    Table,
+    Touched,
+    Weights,
+    filled,
+    from_python,
+    random_start,
+    variable,
+)
 
 Features = dict[str, tf.Tensor]
 # `layout` and `settings`; on a cluster also `servers`, the number of parameter servers.
@@ -25,6 +35,7 @@ class Batch:
         self.settings: Settings = params.get("settings", Settings())
         self.servers: int = params.get("servers", 0)
         self.mode, self.features = mode, features
+        self.is_training = mode == tf.estimator.ModeKeys.TRAIN
         shape = [None, len(self.layout.slot_fields)]
         self.ids = tf.ensure_shape(tf.cast(features["ids"], tf.int32), shape)
         self.values = tf.ensure_shape(features["values"], shape)
@@ -40,7 +51,7 @@ class Batch:
         """Whether the C++ ops take this batch."""
         settings = self.settings
         trainable = settings.optimizer == "adagrad" and not settings.l1 and not settings.l21
-        return settings.fused and (trainable or self.mode != tf.estimator.ModeKeys.TRAIN)
+        return settings.fused and (trainable or not self.is_training)
 
     @functools.cached_property
     def touched(self) -> Touched:
@@ -65,15 +76,19 @@ class Batch:
                 "penalties", lambda: from_python(compute), shape, collections=local, trainable=False
             )
 
+    def table(self, name: str, size: int, row_shape: tuple[int, ...], start: Initializer) -> Table:
+        make = running_table if self.settings.averaged and self.is_training else Table
+        return make(name, size, row_shape, start, self.servers)
+
     def linear_weights(self) -> Weights:
         """Return `w` [N]."""
-        table = Table("w", self.layout.size, (), filled(0.0), self.servers)
+        table = self.table("w", self.layout.size, (), filled(0.0))
         return Weights(table, self.touched, self.settings.linear_rate, lambda: self._l2(0))
 
     def vectors(self, name: str, width: int) -> Weights:
         """Return a table [N, width] with a random start."""
         start = random_start(name, self.settings.init_scale, self.settings.seed, self.layout.counts)
-        table = Table(name, self.layout.size, (width,), start, self.servers)
+        table = self.table(name, self.layout.size, (width,), start)
         return Weights(table, self.touched, self.settings.learning_rate, lambda: self._l2(1))
 
     def _l2(self, column: int) -> tf.Tensor:

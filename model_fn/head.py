@@ -16,7 +16,7 @@ import tensorflow as tf
 from model_fn import kernels, metrics, optimizers
 from model_fn.batch import Batch
 from model_fn.settings import Output
-from model_fn.tables import Table, Touched, Weights, filled
+from model_fn.tables import Touched, Weights, filled
 
 Modes = tf.estimator.ModeKeys
 Terms = dict[str, tf.Tensor]
@@ -29,7 +29,7 @@ def spec(batch: Batch, terms: Terms, weights: list[Weights]) -> tf.estimator.Est
     """Add the bias to the named terms [B], and train `weights` with stock ops."""
     bias = _bias(batch)
     logits = tf.add_n(list(terms.values())) + bias.rows
-    if batch.mode != Modes.TRAIN:
+    if not batch.is_training:
         return finish(batch, terms, logits)
     losses = tf.nn.sigmoid_cross_entropy_with_logits(labels=batch.labels, logits=logits)
     loss = tf.reduce_sum(losses * batch.row_weights)
@@ -47,7 +47,7 @@ def fused_spec(
         "slot_fields": batch.layout.slot_fields,
         "threads": settings.threads,
     }
-    if batch.mode != Modes.TRAIN:
+    if not batch.is_training:
         linear, interaction = kernels.terms(kind, batch.ids, batch.values, **shared)
         return spec(batch, _named(linear, interaction, v), [])
 
@@ -86,7 +86,7 @@ def finish(
         return _prediction_spec(logits, terms | {"learned": learned})
 
     labels, weights = batch.labels, batch.row_weights
-    if batch.mode == Modes.TRAIN and rate < 1:
+    if batch.is_training and rate < 1:
         # Each non-click that was kept stands for 1 / rate of them.
         restored = labels + (1 - labels) / rate
         labels, weights = labels / restored, weights * restored
@@ -113,7 +113,7 @@ def _named(linear: tf.Tensor, interaction: tf.Tensor, v: Weights | None) -> Term
 def _bias(batch: Batch) -> Weights:
     """The bias is a table of one id, which every row holds. It starts at the prior logit."""
     prior = metrics.logit_of(batch.layout.click_rate) - math.log(batch.settings.negative_rate)
-    table = Table("bias", 1, (), filled(prior), batch.servers)
+    table = batch.table("bias", 1, (), filled(prior))
     only_id = tf.constant([0])
     touched = Touched(only_id, only_id, tf.reduce_sum(batch.row_weights, keepdims=True))
     return Weights(table, touched, batch.settings.linear_rate, lambda: tf.zeros([1]))

@@ -11,7 +11,7 @@ def logit_terms(ids: tf.Tensor, values: tf.Tensor, *, w: tf.Tensor, v: tf.Tensor
     """Return the logit [B] of p = sum_m softmax(u_m . x) sigmoid(w_m . x), over M regions.
 
     Args:
-        w: [N], the part of w_m that all regions share, so that a rare id need not be learned M times.
+        w: [N], the part of w_m that all regions share, so a rare id is not learned M times.
         v: [N, 2 M]: u_m, then what w_m adds to w.
     """
     sums = tf.reduce_sum(tf.gather(v, ids) * values[:, :, tf.newaxis], axis=1)

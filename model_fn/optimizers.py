@@ -27,6 +27,10 @@ class Step:
     def weights(self) -> tf.Variable:
         return self.table.shards[self.place]
 
+    @property
+    def l1(self) -> float:
+        return 0.0 if self.table.name.startswith("bias") else self.settings.l1
+
     def slot(self, name: str, start: float = 0.0, per_id: bool = False) -> tf.Variable:
         return self.table.slot(name, start, () if per_id else None).shards[self.place]
 
@@ -48,9 +52,9 @@ class Step:
         def rule(rows: tf.Tensor) -> tf.Tensor:
             rows -= rates * direction
             pressure = rates * self.per_row(self.rows_seen)
-            if self.table.name != "bias" and self.settings.l1:
-                rows = tf.sign(rows) * tf.nn.relu(tf.abs(rows) - pressure * self.settings.l1)
-            if self.table.name != "bias" and self.table.row_shape and self.settings.l21:
+            if self.l1:
+                rows = tf.sign(rows) * tf.nn.relu(tf.abs(rows) - pressure * self.l1)
+            if self.table.row_shape and self.settings.l21:
                 norm = tf.norm(rows, axis=1, keepdims=True)
                 pull = tf.reduce_mean(pressure, axis=1, keepdims=True) * self.settings.l21
                 rows *= tf.nn.relu(1 - tf.math.divide_no_nan(pull, norm))
@@ -90,7 +94,7 @@ def ftrl(step: Step) -> tf.Operation:
             grad=step.gradient,
             indices=step.ids,
             lr=step.rate,
-            l1=0.0 if step.table.name == "bias" else step.settings.l1,
+            l1=step.l1,
             l2=0.0,
             lr_power=-0.5,
         )

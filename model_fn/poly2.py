@@ -5,13 +5,13 @@ import tensorflow as tf
 
 from model_fn import head, lr
 from model_fn.batch import Batch, Features, Params
-from model_fn.tables import Table, Touched, Weights, filled
+from model_fn.tables import Touched, Weights, filled
 
 _PRIME = 2**31 - 1
 
 
 def pairs(ids: tf.Tensor, values: tf.Tensor, buckets: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """Return the bucket h(i, j) = h(j, i) and the value x_i x_j of each pair of slots, both [B, P]."""
+    """Return the bucket h(i, j) = h(j, i) and the value x_i x_j of each pair of slots [B, P]."""
     first, second = np.triu_indices(ids.shape[1], k=1)
     # A product of scrambled ids is symmetric, and stays inside int64.
     ids = tf.cast(ids, tf.int64) + 1
@@ -30,7 +30,7 @@ def model_fn(
     settings, w = batch.settings, batch.linear_weights()
     buckets, products = pairs(batch.ids, batch.values, settings.pair_buckets)
     touched = Touched.by(buckets, products, batch.row_weights)
-    table = Table("pairs", settings.pair_buckets, (), filled(0.0), batch.servers)
+    table = batch.table("pairs", settings.pair_buckets, (), filled(0.0))
     # Pairs are not counted, so each row that holds one pays the same L2.
     p = Weights(table, touched, settings.learning_rate, lambda: tf.constant(settings.l2))
     terms = lr.logit_terms(batch.touched.index, batch.values, w=w.rows)

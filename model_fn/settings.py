@@ -40,6 +40,8 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     accumulator: float = 0.01  # AdaGrad's start
     batch_size: int = 1024  # rows in one update; only the fused kernel divides a larger batch
 
+    averaged: bool = False  # see averaging.py
+
     l2: float = 1.0  # on vectors and pair weights
     l2_power: float = 0.0  # a vector's L2 grows as its id's count to this power
     linear_l2: float = 0.5

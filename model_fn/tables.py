@@ -35,7 +35,7 @@ def random_start(name: str, scale: float, seed: int, counts: np.ndarray) -> Init
 
 
 def from_python(array: Callable[[], np.ndarray]) -> tf.Tensor:
-    """Return an array as float32 without copying it into the graph, which every event file holds."""
+    """Return an array as float32, keeping it out of the graph, which every event file holds."""
     return tf.numpy_function(lambda: array().astype(np.float32), [], tf.float32)
 
 

@@ -63,7 +63,7 @@ def spawn():
 
 @pytest.fixture(scope="session")
 def small_log(tmp_path_factory):
-    """A folder of train.csv, valid.csv and test.csv: a small synthetic log, a fifth of it clicks."""
+    """A folder of train.csv, valid.csv and test.csv: synthetic rows, a fifth of them clicks."""
     folder = tmp_path_factory.mktemp("small_log")
     for seed, (part, rows) in enumerate({"train": 6000, "valid": 1500, "test": 1003}.items()):
         pyarrow.csv.write_csv(

@@ -40,7 +40,7 @@ def train(call: Invocation, overwrite: Overwrite = False) -> None:
 
 @command(Config)
 def prepare(call: Invocation, overwrite: Overwrite = False) -> None:
-    """Infer the features and write the TFRecords. `train` with the same options goes on from there."""
+    """Infer the features and write the TFRecords. `train` goes on from there."""
     config = call.config()
     from ctr_estimator.preparing import data_summary, prepare_run
 
@@ -103,7 +103,7 @@ def update(
     def show() -> None:
         call.console.say(
             f"Learned {result['data']['rows']:,.0f} rows and {result['new_ids']:,} new ids. "
-            f"Progressive NE, each batch scored before it was learned: {result['progressive_ne']:.4f}."
+            f"Progressive NE, each batch scored first: {result['progressive_ne']:.4f}."
         )
         if result["valid"]:
             show_metrics(call.console, {"valid": result["valid"]})
@@ -273,7 +273,6 @@ def _show_run(console: Console, config: Config, summary: dict[str, Any]) -> None
     folder = shlex.quote(str(config.directory))
     log = (config.test or config.data or (str(config.directory / "synthetic/test.csv"),))[0]
     console.say(f"  {runner}tensorboard --logdir {folder}")
-    console.say(
-        f"  {program} predict --model-dir {folder} --data {shlex.quote(log)} --output predictions.csv"
-    )
+    scoring = f"--data {shlex.quote(log)} --output predictions.csv"
+    console.say(f"  {program} predict --model-dir {folder} {scoring}")
     console.say(f"  {program} serve --model-dir {folder} --port 8501")
