@@ -1,0 +1,65 @@
+# A Kubeflow TFJob: a chief, four workers and two parameter servers. See docs/cluster.md.
+#
+# NOT RUN: this manifest has never been applied to a Kubernetes cluster.
+#
+# Supply an image with ctr-estimator installed, and a ReadWriteMany claim that holds the log.
+# The training operator sets TF_CONFIG in each pod.
+apiVersion: kubeflow.org/v1
+kind: TFJob
+metadata:
+  name: ctr-ffm
+spec:
+  runPolicy:
+    backoffLimit: 10
+  tfReplicaSpecs:
+    Chief:
+      replicas: 1
+      restartPolicy: OnFailure
+      template: &pod
+        metadata:
+          labels:
+            app: ctr-ffm
+        spec:
+          # Time for the chief to save a checkpoint on SIGTERM.
+          terminationGracePeriodSeconds: 120
+          containers:
+            - name: tensorflow # the name that the operator looks for
+              image: registry.example.com/ctr-estimator:0.1.0
+              command: [ctr-estimator, train]
+              args:
+                - --model=ffm
+                - --format=criteo
+                - --data=/shared/criteo/train
+                - --valid-share=0.01
+                - --model-dir=/shared/runs/ffm
+                - --cluster-timeout=1800
+                - --threads=8
+              resources:
+                requests: { cpu: "8", memory: 16Gi }
+              volumeMounts:
+                - { name: shared, mountPath: /shared }
+          volumes:
+            - name: shared
+              persistentVolumeClaim: { claimName: ctr-shared }
+    Worker:
+      replicas: 4
+      restartPolicy: OnFailure
+      template: *pod
+    PS:
+      replicas: 2
+      restartPolicy: OnFailure
+      template: *pod
+---
+# TensorFlow's ports have no authentication, so only the job's own pods may reach them.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: ctr-ffm
+spec:
+  podSelector:
+    matchLabels: { app: ctr-ffm }
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: { app: ctr-ffm }
