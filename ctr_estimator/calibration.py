@@ -11,7 +11,7 @@ from model_fn.settings import Output
 
 _CLICKS_A_BIN = 50
 _MOST_BINS = 200
-_BLEND_PRIOR = 20.0  # in units of summed log loss: a few clicks must not decide the weights
+_BLEND_PRIOR = 8.0  # in units of summed log loss: a few clicks must not decide the weights
 
 
 @dataclass(frozen=True)

@@ -17,18 +17,18 @@ Parameters = dict[str, Any]  # LightGBM's, by their main names
 
 _REPEATABLE = {"objective": "binary", "deterministic": True, "force_col_wise": True}
 _LOGISTIC = ("binary", "cross_entropy", "xentropy")
-_COLUMNS_ARE_OURS = "the columns come from the log; see --label, --categorical and --ignore"
+_BY_COLUMN = (
+    *("categorical_feature", "ignore_column", "label_column", "weight_column", "group_column"),
+    *("monotone_constraints", "interaction_constraints", "feature_contri", "max_bin_by_feature"),
+    *("cegb_penalty_feature_lazy", "cegb_penalty_feature_coupled"),
+    *("forcedsplits_filename", "forcedbins_filename"),
+)
 _REFUSED = {
     "linear_tree": "the exported trees hold one number in each leaf",
     "pred_early_stop": "the exported trees are always walked to the end",
-    "input_model": "the trees grow anew on each log's own columns",
-    "machines": "the trees grow on one machine",
-    "machine_list_filename": "the trees grow on one machine",
-    "categorical_feature": _COLUMNS_ARE_OURS,
-    "ignore_column": _COLUMNS_ARE_OURS,
-    "label_column": _COLUMNS_ARE_OURS,
-    "weight_column": _COLUMNS_ARE_OURS,
-    "group_column": _COLUMNS_ARE_OURS,
+    "input_model": "the trees always grow anew",
+    **dict.fromkeys(("machines", "machine_list_filename"), "the trees grow on one machine"),
+    **dict.fromkeys(_BY_COLUMN, "it names columns by position, and the trees' are not the log's"),
 }
 
 

@@ -19,12 +19,7 @@ _TRIAL_RATE = 0.15
 _MOST_ROUNDS = 500  # every tree is walked for every request
 _AIMED_ROUNDS = 250
 _FEWEST_TO_JUDGE_BY = 10  # validation clicks, and non-clicks
-_RANDOM_FOREST = {
-    "boosting": "rf",
-    "bagging_fraction": 0.63,
-    "bagging_freq": 1,
-    "num_iterations": 100,
-}
+_RANDOM_FOREST = {"boosting": "rf", "bagging_fraction": 0.63, "bagging_freq": 1}
 
 
 @dataclass(frozen=True)
@@ -83,9 +78,11 @@ class Grower:
         }
         if "num_leaves" not in self.given:
             ours["max_depth"] = math.ceil(math.log2(recipe.leaves)) + 3  # the walk's steps
-        if self.forest or self.given.get("boosting") in ("rf", "random_forest"):
-            ours |= _RANDOM_FOREST
-        elif not self.can_validate:
+        boosting = self.given.get("boosting", "rf" if self.forest else "gbdt")
+        may_stop = boosting != "dart" and self.given.get("early_stopping_round", 1) > 0
+        if boosting in ("rf", "random_forest"):
+            ours |= _RANDOM_FOREST | {"num_iterations": min(100, recipe.rounds)}
+        elif not (may_stop and self.can_validate):
             ours["num_iterations"] = min(math.ceil(1.5 * train.scarcer_outcome**0.5), recipe.rounds)
         elif "num_iterations" not in self.given:
             ours["early_stopping_round"] = round(2.5 / recipe.rate)

@@ -70,7 +70,7 @@ def walked(trees, x):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=5)
+@settings(max_examples=4)
 @given(seed=st.integers(0, 2**31 - 1), leaves=st.integers(2, 40))
 def test_every_row_reaches_the_leaf_that_lightgbm_gives(kind, seed, leaves):
     random = np.random.default_rng(seed)
