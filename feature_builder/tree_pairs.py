@@ -10,6 +10,7 @@ import numpy as np
 
 from feature_builder.tree_views import Codes, Sample
 
+_MOST_FIELDS = 64
 _MOST_PAIRS = 16
 _MOST_KEYS = 1_000_000  # over all pairs; each takes 24 bytes of the export
 _CLEAR_SCORE = 25.0
@@ -29,8 +30,9 @@ def promising_pairs(sample: Sample, logits: np.ndarray) -> list[Codes]:
         return _rate_score(cell, residuals, variances) + _count_score(cell, residuals, variances)
 
     # If not all pairs can be scored, those of the largest fields are the ones trees find hardest.
-    fields = sorted(sample.codes, key=lambda codes: -codes.size)[: int((2 * _WORK / len(p)) ** 0.5)]
-    scored = [(score(pair), pair) for pair in itertools.combinations(fields[:64], 2)]
+    affordable = min(int((2 * _WORK / len(p)) ** 0.5), _MOST_FIELDS)
+    fields = sorted(sample.codes, key=lambda codes: -codes.size)[:affordable]
+    scored = [(score(pair), pair) for pair in itertools.combinations(fields, 2)]
     scored.sort(key=lambda item: -item[0])
     pairs = [a.paired_with(b) for value, (a, b) in scored[:_MOST_PAIRS] if value > _CLEAR_SCORE]
     keys = itertools.accumulate(pair.size for pair in pairs)

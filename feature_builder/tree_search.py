@@ -162,13 +162,10 @@ class _Search:
     def _keep_if_better(self, grown: Grown) -> bool:
         """A gain within half its standard error is more likely luck."""
         gains = self._best.losses - grown.losses
-        if better := bool(gains.sum() > 0.5 * math.sqrt(gains @ gains / self._rows_a_line)):
+        rows_a_line = self._grower.sample.valid.weights.mean()
+        if better := bool(gains.sum() > 0.5 * math.sqrt(gains @ gains / max(rows_a_line, 1))):
             self._best = grown
         return better
-
-    @property
-    def _rows_a_line(self) -> float:
-        return max(self._grower.sample.valid.weights.mean(), 1)
 
     def _trial(self, recipe: Recipe) -> Grown:
         grown = self._grower.grow(recipe)

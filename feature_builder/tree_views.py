@@ -87,8 +87,8 @@ class Sample:
         for item, end in zip(inputs, ends, strict=True):
             cells = [rows.cells[:, end - item.width : end] for rows in (train, valid)]
             if item.view == "category":
-                ids = [column[:, 0].astype(np.int64) for column in cells]
-                self.codes.append(Codes(item.field, len(item.table), *ids))
+                train_ids, valid_ids = (column[:, 0].astype(np.int64) for column in cells)
+                self.codes.append(Codes(item.field, len(item.table), train_ids, valid_ids))
             else:
                 self._numbers.append(View(item, *cells))
         numeric = {view.input.field for view in self._numbers}
@@ -97,7 +97,7 @@ class Sample:
         self.large = [codes for codes in categories if codes.size > _FEW_VALUES]
 
     def unlabelled_views(self, large_codes: bool = False, held_out: bool = False) -> list[View]:
-        """Return the views that hold no label. They come first in every set of views."""
+        """Return the views that hold no label: trees on these can read `all_views` too."""
         return [
             *self._numbers,
             *map(_category, self._small),

@@ -88,7 +88,7 @@ def grow(tmp_path_factory):
 
 @pytest.mark.parametrize("model", ["gbdt", "gbdt_lr", "gbdt_ffm"])
 def test_the_export_scores_raw_rows_as_predict_does(model, fit, predict, call_export):
-    # Trials bring in a pair of fields; only gbdt is spared the trials of a second stage.
+    # Trials bring in a pair of fields, and are quick only where there is no second stage.
     flags = ["--trials"] * (model == "gbdt")
     folder, result = fit(tastes(3000), "--threads=1", "--negative-rate=0.3", *flags, model=model)
     rows = tastes(4000, seed=1)
@@ -103,19 +103,21 @@ def test_the_export_scores_raw_rows_as_predict_does(model, fit, predict, call_ex
     assert b"lightgbm" not in graph.lower()
 
 
-def test_the_textbook_recipe_matches_lightgbm_and_scikit_learn(fit, predict):
+def test_the_textbook_recipe_matches_lightgbm_and_scikit_learn(fit, predict, tmp_path):
     random = np.random.default_rng(0)
     x = random.normal(size=(4000, 3)).round(4)
     frame = pd.DataFrame(x, columns=list("abc"))
     frame["label"] = labels = (random.random(4000) < expit(x[:, 0] * x[:, 1] - 1)).astype(int)
-    folder, _ = fit(frame[:2000], "--config", TEXTBOOK, "--threads=1", model="gbdt_lr")
+    frame[:2000].to_csv(tmp_path / "valid.csv", index=False)  # so that the closest fit is kept
+    flags = "--config", TEXTBOOK, "--valid", tmp_path / "valid.csv", "--epochs=8", "--threads=1"
+    folder, _ = fit(frame[:2000], *flags, model="gbdt_lr")
 
     booster = lgb.Booster(model_file=next(folder.glob("prepared/*/lightgbm.txt")))
     leaves = OneHotEncoder().fit_transform(booster.predict(x, pred_leaf=True, num_threads=1))
     theirs = LogisticRegression(C=0.05).fit(leaves[:2000], labels[:2000])
     expected = log_loss(labels[2000:], theirs.predict_proba(leaves[2000:]))
     assert booster.num_trees() == 100
-    assert log_loss(labels[2000:], predict(folder, frame[2000:])) < 1.02 * expected
+    assert log_loss(labels[2000:], predict(folder, frame[2000:])) == pytest.approx(expected, 0.01)
 
 
 def test_trials_find_a_pair_of_fields_and_repeat_themselves(grow):
@@ -188,6 +190,14 @@ def test_every_kind_of_field_reaches_the_trees(grow):
     }
     grown = grow(frame[:2500], frame[2500:], features=features)
     np.testing.assert_array_equal(grown.probabilities() > 0.5, frame["label"][2500:])
+
+
+def test_trees_split_on_the_values_of_a_sparse_file(fit, tmp_path):
+    x = np.random.default_rng(0).random((1000, 2))
+    log = tmp_path / "log.libsvm"
+    log.write_text("".join(f"{int(a > 0.7)} 3:{a:.3f} {5 + int(b * 9)}:1\n" for a, b in x))
+    _, result = fit(log, "--threads=1", model="gbdt")
+    assert result.json["valid"]["ne"] < 0.2
 
 
 def test_leaves_only_gives_the_raw_fields_no_value(grow):
