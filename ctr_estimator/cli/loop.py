@@ -188,7 +188,9 @@ def freshness(
 @command(Config, without=(*_OURS, "optimizer", "learning_rate", "linear_rate", "trials", "kernel"))
 def learning_rate(
     call: Invocation,
-    scales: Annotated[str, _grid("Multiples of the paper's rate for each scheme.")] = "1,10,100",
+    scales: Annotated[
+        str, _grid("Multiples of the paper's rate for each scheme.")
+    ] = "1,3,10,30,100,300",
     model: Model = None,
     model_dir: Folder = None,
     overwrite: Overwrite = False,

@@ -51,7 +51,8 @@ def table(result: Result) -> Table:
     header = ["model", *(f"{each} NE" for each in parts), "difference", "95% interval"]
     header += ["AUC", "PR AUC", "calibration", "seconds", "MB"]
     where = "synthetic " * result["synthetic"] + ("test" if part == "test" else "validation")
-    title = f"Ranked on validation rows, and measured on {where} rows"
+    title = "Ranked on validation rows, and measured" if part == "test" else "Ranked and measured"
+    title += f" on {where} rows"
     return Table(title, header, rows, "An interval that holds 0 does not tell two models apart.")
 
 

@@ -3,7 +3,7 @@
 from ctr_estimator.console import Console
 from ctr_estimator.loop import TOP
 from ctr_estimator.loop.bench import Result
-from ctr_estimator.loop.importance import needs_raw_rows, permutation_importance
+from ctr_estimator.loop.importance import affordable, needs_raw_rows, permutation_importance
 from ctr_estimator.loop.pairs import has_pairs, strongest_pairs
 from ctr_estimator.loop.probe import Probe
 from ctr_estimator.loop.sampling import Sample
@@ -13,6 +13,7 @@ _LONGEST_VALUE = 24
 
 
 def explain_model(probe: Probe, sample: Sample, console: Console, top: int = TOP) -> Result:
+    sample = affordable(probe, sample)
     result: Result = {"model": probe.engine.model, "on": sample.description, "rows": sample.size}
     result |= dict.fromkeys(("importance", "split_gain", "pairs"))
     for note in probe.notes.drain():
@@ -36,6 +37,7 @@ def tables(result: Result, top: int) -> list[Table]:
         return f"{len(entries) - top} more are in --json, or raise --top." * (len(entries) > top)
 
     found = []
+    rows: list[tuple[str, ...]]
     if entries := result["importance"]:
         rows = [
             (e["field"], f"{e['ne_increase']:+.4f}", f"{e['standard_error']:.4f}")

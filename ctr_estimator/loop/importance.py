@@ -12,7 +12,7 @@ from input_fn.readers import match_names
 from input_fn.records import Rows
 
 # A small sample is shuffled again, until about this many rows have been scored for each column.
-_ROWS_TO_SCORE = 20_000
+_ROWS_TO_SCORE = 10_000
 _MOST_REPEATS = 3
 
 
@@ -21,12 +21,17 @@ def needs_raw_rows(probe: Probe) -> bool:
     return bool(probe.schema.forest) or any(f.encoding == "cross" for f in probe.schema.fields)
 
 
+def affordable(probe: Probe, sample: Sample) -> Sample:
+    """Every tree is walked again for each column, so a tree model gets fewer rows."""
+    return sample.thinned(_ROWS_TO_SCORE) if probe.schema.forest else sample
+
+
 def permutation_importance(
     probe: Probe, sample: Sample, advance: Callable[[int], None]
 ) -> list[dict]:
     """Return the columns, the most important first, each with its rise and standard error."""
     labels, share = sample.rows["labels"], sample.rows["weights"] / sample.rows["weights"].sum()
-    repeats = min(-(-_ROWS_TO_SCORE // sample.size), _MOST_REPEATS)
+    repeats = min(max(_ROWS_TO_SCORE // sample.size, 1), _MOST_REPEATS)
     orders = [np.random.default_rng(seed).permutation(sample.size) for seed in range(repeats)]
     shuffled = _shuffled_raw if needs_raw_rows(probe) else _shuffled_ids
 

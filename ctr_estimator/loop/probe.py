@@ -1,6 +1,7 @@
 """A run's exported model, opened so that rows can be changed between encoding and scoring."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Self
 
@@ -27,6 +28,7 @@ class Probe:
         self.trained, self.engine, self.schema = trained, trained.engine, trained.engine.schema
         self.entropy, self.notes = entropy(self.engine.layout.click_rate), Notes()
         self.prepared_folder = trained.run.path / trained.run.finished_model().prepared
+        self._open = ExitStack()
         with tf.Graph().as_default():
             placeholder, shape = tf.compat.v1.placeholder, [None, len(self.slot_fields)]
             self._inputs = {
@@ -40,6 +42,7 @@ class Probe:
             spec = model_fn_of(self.engine.model)(self._inputs, None, mode, params)
             self._outputs = spec.predictions
             self._session = tf.compat.v1.Session(config=session_config())
+            self._open.callback(self._session.close)
             saver = tf.compat.v1.train.Saver(allow_empty=True)
             saver.restore(self._session, str(trained.checkpoint))
 
@@ -47,7 +50,7 @@ class Probe:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._session.close()
+        self._open.close()
 
     @cached_property
     def slot_fields(self) -> np.ndarray:
@@ -102,7 +105,8 @@ class Probe:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self.schema, self.notes, build_features(self.schema).encode)
+        encode = build_features(self.schema).encode
+        return self._open.enter_context(Encoder(self.schema, self.notes, encode))
 
 
 def joined(parts: Iterable[Rows]) -> Rows:

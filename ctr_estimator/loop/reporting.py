@@ -51,10 +51,10 @@ def report(
     tables += [_metrics_table(metrics)] if metrics else []
     sections = [
         Section("Results", tables=tables),
-        Section("Predictions", f"On {explained['on']}.", charts=_prediction_charts(curves)),
+        Section("Predictions", f"On {sample.description}.", charts=_prediction_charts(curves)),
         Section(
             "Learning",
-            f"Importance is that of the best model, {explained['model']}." * bool(comparison),
+            f"Importance is that of {explained['model']}, on {explained['on']}.",
             charts=[*_learning_charts(runs), *explaining.charts(explained)],
             details=[(each.title, each) for each in explaining.tables(explained, sys.maxsize)],
         ),

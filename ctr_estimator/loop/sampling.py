@@ -1,6 +1,6 @@
 """Hold a uniform sample of held-out rows in memory, however long their log is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -34,6 +34,15 @@ class Sample:
             return f"{self.name} ({self.total:,})"
         return f"a random {self.size:,} of {self.name} ({self.total:,})"
 
+    def thinned(self, most: int) -> "Sample":
+        if self.size <= most:
+            return self
+        chosen, raw = np.sort(np.random.default_rng(0).choice(self.size, most, False)), self.raw
+        if raw:
+            columns = {name: column.take(chosen) for name, column in raw.columns.items()}
+            raw = replace(raw, columns=columns, rows=most)
+        return replace(self, rows=taken(self.rows, chosen), raw=raw)
+
 
 def draw(probe: Probe, held_out: HeldOut, most: int = SAMPLE_ROWS) -> Sample:
     most, random = min(most, _MOST_CELLS // len(probe.slot_fields)), np.random.default_rng(0)
@@ -53,8 +62,12 @@ def draw(probe: Probe, held_out: HeldOut, most: int = SAMPLE_ROWS) -> Sample:
         if not (used := np.flatnonzero(part.weights)).size:
             continue
         total, sparse = total + len(used), part.block.sparse
-        new = {"labels": part.labels[used], "weights": part.weights[used]}
-        kept = joined([kept, new | {"lots": random.random(len(used))}])
+        lots = random.random(len(used))
+        lucky = lots < (kept["lots"].max() if len(kept["lots"]) == most else 1)
+        if not (used := used[lucky]).size:
+            continue
+        new = {"lots": lots[lucky], "labels": part.labels[used], "weights": part.weights[used]}
+        kept = joined([kept, new])
         lowest = np.sort(np.argsort(kept["lots"])[:most])
         table, kept = _stacked(table, _rows_of(part.block, used)).take(lowest), taken(kept, lowest)
     if table is None:

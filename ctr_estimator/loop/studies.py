@@ -7,7 +7,7 @@ from ctr_estimator.defaults import RATES
 from ctr_estimator.loop import held_out, periods, sampling
 from ctr_estimator.loop.bench import Bench
 from ctr_estimator.loop.findings import Findings, Panel, Point
-from ctr_estimator.loop.importance import permutation_importance
+from ctr_estimator.loop.importance import affordable, permutation_importance
 from ctr_estimator.loop.probe import Probe
 from feature_builder.errors import InputError
 
@@ -79,7 +79,7 @@ def features(bench: Bench, counts: Sequence[int] | None) -> Findings:
     whole = bench.train("all")
     with Probe(whole.trained()) as probe, bench.console.progress("shuffling columns") as advance:
         sample = sampling.draw(probe, held_out.of_run(probe.trained, bench.quiet, use_test=False))
-        importance = permutation_importance(probe, sample, advance)
+        importance = permutation_importance(probe, affordable(probe, sample), advance)
     ranked = [entry["field"] for entry in importance]
     counts = [k for k in counts or (2**n for n in range(20)) if k < len(ranked)]
     if not counts:
