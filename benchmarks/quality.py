@@ -7,12 +7,11 @@ DATA_DIR holds a folder for each set, with its train, valid and test files.
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-RUN_PY = Path(__file__).parents[1] / "run.py"
+from measure import ours
+
 MODELS = "lr,poly2,fm,mf,ffm,mlr,gbdt,gbdt_lr,gbdt_ffm"
 # Test NE, recorded once: each peer had a small grid search and early stopping on `valid`.
 PEERS = {
@@ -36,18 +35,9 @@ def test_metrics(folder: Path, model: str) -> dict[str, float]:
     flags += ["--format=criteo"] * (folder.name == "criteo")
     flags += [f"--columns={MF_COLUMNS.get(folder.name)}"] * (model == "mf")
     with tempfile.TemporaryDirectory() as run:
-        command = [
-            sys.executable,
-            RUN_PY,
-            "train",
-            "--json",
-            f"--model={model}",
-            f"--model-dir={run}",
+        return json.loads(ours("train", f"--model={model}", f"--model-dir={run}", *flags).out)[
+            "test"
         ]
-        done = subprocess.run([*command, *flags], capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout)["test"]
 
 
 def against_peer(name: str, model: str, ne: float) -> str:
@@ -71,9 +61,9 @@ def main() -> None:
             if model == "mf" and name not in MF_COLUMNS:
                 continue
             test = test_metrics(arguments.data_dir / name, model)
-            ours = f"{test['ne']:.4f} | {test['auc']:.4f} | {test['calibration']:.3f}"
+            own = f"{test['ne']:.4f} | {test['auc']:.4f} | {test['calibration']:.3f}"
             print(
-                f"| {name} | `{model}` | {ours} | {against_peer(name, model, test['ne'])} |",
+                f"| {name} | `{model}` | {own} | {against_peer(name, model, test['ne'])} |",
                 flush=True,
             )
 

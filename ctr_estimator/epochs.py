@@ -83,14 +83,12 @@ def save_checkpoint(run: RunDir, session: tf.compat.v1.Session, tag: str = "") -
     step = session.run(tf.compat.v1.train.get_global_step(session.graph))
     folder = run.path / "checkpoints"
     folder.mkdir(exist_ok=True)
-    prefix = Path(
-        saver.save(
-            session,
-            str(folder / f"model.ckpt-{tag}{step}"),
-            write_meta_graph=False,
-            write_state=False,
-        )
-    )
+    prefix = folder / f"model.ckpt-{tag}{step}"
+    try:
+        saver.save(session, str(prefix), write_meta_graph=False, write_state=False)
+    except tf.errors.OutOfRangeError as error:
+        # TensorFlow's name for a file too large, which Estimator would take for the input's end.
+        raise OSError(error.message) from error
     files.flush([*folder.glob(f"{prefix.name}.*"), folder])
     return run.relative(prefix)
 

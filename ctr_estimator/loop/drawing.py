@@ -71,6 +71,8 @@ def _lines(axes: Axes, chart: Lines) -> None:
     for series in chart.series:
         solid += not series.dashed
         colour = _COLOURS[(solid - 1) % len(_COLOURS)]
+        if not len(series.x):
+            continue  # but its colour is taken, so that a name has one colour in every chart
         style = "--" if series.dashed else "o-" if len(series.x) <= _FEW_POINTS else "-"
         axes.plot(series.x, series.y, style, color=colour, label=series.name, markersize=4)
         if series.band:
@@ -84,6 +86,9 @@ def _lines(axes: Axes, chart: Lines) -> None:
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
     if chart.diagonal:
         axes.axline((0, 0), slope=1, color="#999999", linestyle=":", linewidth=1)
+    if chart.y_most is not None and axes.dataLim.y1 > chart.y_most:
+        lowest = axes.dataLim.y0
+        axes.set_ylim(lowest - 0.05 * (chart.y_most - lowest), chart.y_most)
     if len(chart.series) > 1:
         axes.legend()
     axes.set_ylabel(chart.y_label)

@@ -28,6 +28,7 @@ class Panel:
     x_label: str
     points: Sequence[Point]
     log_x: bool = False
+    worst_shown: float | None = None  # as a change in percent
 
 
 @dataclass(frozen=True)
@@ -138,4 +139,6 @@ class Findings:
             percent(name, [point for point in panel.points if point.series == name])
             for name in dict.fromkeys(names)
         ]
-        return Lines(panel.title, panel.x_label, measure, series, panel.log_x)
+        return Lines(
+            panel.title, panel.x_label, measure, series, panel.log_x, y_most=panel.worst_shown
+        )

@@ -111,20 +111,16 @@ def _prediction_charts(curves: Sequence[Curves]) -> list[Chart]:
 
 
 def _learning_charts(runs: Sequence[RunDir]) -> list[Chart]:
-    series = []
+    series, alone = [], len(runs) == 1
     for run in runs:
-        model, epochs = run.state.config.model, run.state.progress.epochs
-        if model != "gbdt":  # whose trees grew before its one idle epoch
-            x, valid = (
-                [epoch.epoch for epoch in epochs],
-                [epoch.valid["ne"] or 0 for epoch in epochs],
-            )
-            series.append(Series(model if len(runs) > 1 else "valid", x, valid))
-            if len(runs) == 1:
-                series.append(Series("train", x, [epoch.train_ne for epoch in epochs], dashed=True))
-    return [Lines("Learning curves", "epoch", "valid " * (len(runs) > 1) + "NE", series)] * bool(
-        series
-    )
+        model = run.state.config.model
+        epochs = [] if model == "gbdt" else run.state.progress.epochs  # its one epoch is idle
+        x, valid = [epoch.epoch for epoch in epochs], [epoch.valid["ne"] or 0 for epoch in epochs]
+        series.append(Series("valid" if alone else model, x, valid))
+        if alone:
+            series.append(Series("train", x, [epoch.train_ne for epoch in epochs], dashed=True))
+    chart = Lines("Learning curves", "epoch", "NE" if alone else "valid NE", series)
+    return [chart] if any(each.x for each in series) else []
 
 
 def _columns(prepared: Prepared) -> tuple[str, Table]:

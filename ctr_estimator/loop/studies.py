@@ -43,7 +43,9 @@ def learning_rate(bench: Bench, scales: Sequence[float]) -> Findings:
         for scheme in SCHEMES
         for scale in scales
     ]
-    panel = Panel("Learning-rate schemes", "multiple of the paper's rate", points, log_x=True)
+    panel = Panel(
+        "Learning-rate schemes", "multiple of the paper's rate", points, log_x=True, worst_shown=25
+    )
     return Findings.of(bench, [panel], reference=None)
 
 

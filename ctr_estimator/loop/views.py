@@ -41,6 +41,7 @@ class Lines:
     series: Sequence[Series]
     log_x: bool = False
     diagonal: bool = False
+    y_most: float | None = None  # a line that goes higher leaves the chart
 
 
 @dataclass(frozen=True)
