@@ -41,6 +41,17 @@ def ours(*arguments: object) -> Measured:
     return measure(sys.executable, RUN_PY, *arguments, "--json")
 
 
+def print_header(*names: str) -> None:
+    """Start a Markdown table."""
+    print()
+    print_row(*names)
+    print("|---" * len(names) + "|")
+
+
+def print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
 def spread(values: list[float], layout: str) -> str:
     """Format the median, with the least and the greatest in brackets."""
     return (

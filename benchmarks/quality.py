@@ -10,7 +10,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from measure import ours
+from measure import ours, print_header, print_row
 
 MODELS = "lr,poly2,fm,mf,ffm,mlr,gbdt,gbdt_lr,gbdt_ffm"
 # Test NE, recorded once: each peer had a small grid search and early stopping on `valid`.
@@ -35,17 +35,16 @@ def test_metrics(folder: Path, model: str) -> dict[str, float]:
     flags += ["--format=criteo"] * (folder.name == "criteo")
     flags += [f"--columns={MF_COLUMNS.get(folder.name)}"] * (model == "mf")
     with tempfile.TemporaryDirectory() as run:
-        return json.loads(ours("train", f"--model={model}", f"--model-dir={run}", *flags).out)[
-            "test"
-        ]
+        process = ours("train", f"--model={model}", f"--model-dir={run}", *flags)
+    return json.loads(process.out)["test"] | {"seconds": process.seconds}
 
 
-def against_peer(name: str, model: str, ne: float) -> str:
+def against_peer(name: str, model: str, ne: float) -> tuple[str, str, str]:
     peers = {peer: by_set[name] for peer, by_set in PEERS.items() if name in by_set}
     if not peers:
-        return "| |"
+        return "", "", ""
     peer = PEER_OF.get(model) or min(peers, key=peers.__getitem__)
-    return f"{peer} | {peers[peer]:.4f} | {ne / peers[peer] - 1:+.2%}"
+    return peer, f"{peers[peer]:.4f}", f"{ne / peers[peer] - 1:+.2%}"
 
 
 def main() -> None:
@@ -54,18 +53,16 @@ def main() -> None:
     parser.add_argument("--models", default=MODELS)
     parser.add_argument("--sets", default="criteo,census,amazon")
     arguments = parser.parse_args()
-    print("| set | model | test NE | AUC | calibration | tuned peer | its NE | difference |")
-    print("|---|---|---|---|---|---|---|---|")
+    measured = ("test NE", "AUC", "calibration", "seconds")
+    print_header("set", "model", *measured, "tuned peer", "its NE", "difference")
     for name in arguments.sets.split(","):
         for model in arguments.models.split(","):
             if model == "mf" and name not in MF_COLUMNS:
                 continue
             test = test_metrics(arguments.data_dir / name, model)
-            own = f"{test['ne']:.4f} | {test['auc']:.4f} | {test['calibration']:.3f}"
-            print(
-                f"| {name} | `{model}` | {own} | {against_peer(name, model, test['ne'])} |",
-                flush=True,
-            )
+            layouts = {"ne": ".4f", "auc": ".4f", "calibration": ".3f", "seconds": ".0f"}
+            own = [format(test[key], layout) for key, layout in layouts.items()]
+            print_row(name, f"`{model}`", *own, *against_peer(name, model, test["ne"]))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-from measure import Measured, measure, ours
+from measure import Measured, measure, ours, print_header, print_row
 from scipy.special import expit
 
 from ctr_estimator import synthetic
@@ -31,7 +31,8 @@ ARROW_READ = """
 import sys, pyarrow as pa, pyarrow.csv as csv
 names = [str(n) for n in range(int(sys.argv[2]))]
 text = csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
-for _ in csv.open_csv(sys.argv[1], csv.ReadOptions(column_names=names), csv.ParseOptions("\\t"), text):
+options = csv.ReadOptions(column_names=names), csv.ParseOptions("\\t"), text
+for _ in csv.open_csv(sys.argv[1], *options):
     pass
 """
 
@@ -62,16 +63,14 @@ def write(path: str, tables: Iterable[pa.Table]) -> None:
 
 def report(job: str, run: Measured, read: Measured | None = None) -> None:
     ratio = f"{run.seconds / read.seconds:.1f} ×" if read else ""
-    print(f"| {job} | {run.seconds:.1f} | {ratio} | {run.gigabytes:.2f} |", flush=True)
+    print_row(job, f"{run.seconds:.1f}", ratio, f"{run.gigabytes:.2f}")
 
 
 def rows() -> None:
     for count in (1_000_000, 10_000_000):
         write("log.tsv", criteo_shaped(count))
-        read, log = (
-            measure(sys.executable, "-c", ARROW_READ, "log.tsv", 40),
-            ["--data=log.tsv", f"--model-dir={count}"],
-        )
+        read = measure(sys.executable, "-c", ARROW_READ, "log.tsv", 40)
+        log = ["--data=log.tsv", f"--model-dir={count}"]
         train = ours("train", "--model=ffm", "--format=criteo", "--epochs=1", *log)
         ids = len(np.load(f"{count}/prepared/1/counts.npy"))
         report(f"train, {count:,} rows, {ids:,} ids", train, read)
@@ -116,15 +115,15 @@ def sampling() -> None:
         )
         result = json.loads(run.out)
         epoch, test = np.median([epoch["seconds"] for epoch in result["epochs"]]), result["test"]
-        found = f"{epoch:.3f} s an epoch, test NE {test['ne']:.4f}, calibration {test['calibration']:.3f}"
-        report(f"--negative-rate {rate}: {found}", run)
+        found = f"test NE {test['ne']:.4f}, calibration {test['calibration']:.3f}"
+        report(f"--negative-rate {rate}: {epoch:.3f} s an epoch, {found}", run)
 
 
 def main() -> None:
     jobs = {job.__name__: job for job in (rows, distinct, table, sampling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=["rows"])
-    print("| job | seconds | against Arrow's read | peak GB |\n|---|---|---|---|")
+    print_header("job", "seconds", "against Arrow's read", "peak GB")
     for name in parser.parse_args().jobs:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             jobs[name]()

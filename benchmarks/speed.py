@@ -26,7 +26,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from measure import Measured, measure, ours, spread
+from measure import Measured, measure, ours, print_header, print_row, spread
 
 from ctr_estimator import runtime
 
@@ -55,6 +55,9 @@ class Trained:
     rate: float  # rows a second in an epoch
     log_loss: float
     process: Measured
+
+
+Runs = dict[tuple[str, str], list[Trained]]  # by model and tool
 
 
 def make_log(criteo: Path, raw: Path) -> None:
@@ -93,7 +96,7 @@ def write_for_peers(folder: Path) -> tuple[float, np.ndarray]:
             lines = pc.binary_join_element_wise(*columns, " ").to_pylist()
             Path(f"{part}.{suffix}").write_text("\n".join(lines) + "\n")
     print(
-        f"{ROWS:,} rows, {ids.shape[1]} fields, {len(prepared.schema.counts):,} ids, {CORES} cores\n"
+        f"{ROWS:,} rows, {ids.shape[1]} fields, {len(prepared.schema.counts):,} ids, {CORES} cores"
     )
     return entropy(prepared.schema.layout().click_rate), ids
 
@@ -150,38 +153,42 @@ def memory_bandwidth() -> float:
 
 
 def bytes_a_row(model: str, ids: np.ndarray, batch_size: int) -> float:
-    """A row reads its ids' weights; a step reads and writes each distinct id's, and its accumulators."""
+    """A row reads its ids' weights. A step rewrites each distinct id's, and their accumulators."""
     fields = ids.shape[1]
     id_bytes = 4 * (1 + FACTORS[model] * (fields if model == "ffm" else 1))
     return 8 * fields + id_bytes * (fields + 4 * len(np.unique(ids[:batch_size])) / batch_size)
 
 
-def print_epochs(runs: dict[tuple[str, str], list[Trained]], entropy: float) -> None:
-    print(
-        "| model | tool | rows/s an epoch | ours is | peak GB | valid NE |\n|---|---|---|---|---|---|"
-    )
-    for (model, tool), trained in runs.items():
-        rates = [run.rate for run in trained]
-        ratio = statistics.median(run.rate for run in runs[model, "ours"]) / statistics.median(
-            rates
-        )
+def median_rate(runs: list[Trained]) -> float:
+    return statistics.median(run.rate for run in runs)
+
+
+def print_epochs(runs: Runs, entropy: float) -> None:
+    print_header("model", "tool", "rows/s an epoch", "ours is", "peak GB", "valid NE")
+    for (model, tool), trained in sorted(runs.items(), key=lambda item: item[0][0]):
+        rates = spread([round(run.rate, -3) for run in trained], ",.0f")
+        ratio = median_rate(runs[model, "ours"]) / median_rate(trained)
         peak, ne = max(run.process.gigabytes for run in trained), trained[-1].log_loss / entropy
-        print(
-            f"| {model} | {tool} | {spread([round(r, -3) for r in rates], ',.0f')} | {ratio:.1f} × | {peak:.2f} | {ne:.4f} |"
-        )
+        print_row(model, tool, rates, f"{ratio:.1f} ×", f"{peak:.2f}", f"{ne:.4f}")
 
 
 def print_processes(jobs: dict[str, tuple[list[Measured], list[Measured]]]) -> None:
-    print(
-        "\n| whole process | ours, s | xLearn, s | ours is | peak GB, ours and xLearn |\n|---|---|---|---|---|"
-    )
+    print_header("whole process", "ours, s", "xLearn, s", "ours is", "peak GB, ours and xLearn")
     for job, pair in jobs.items():
-        times = [[run.seconds for run in runs] for runs in pair]
+        own, peer = ([run.seconds for run in runs] for runs in pair)
         peaks = " and ".join(f"{max(run.gigabytes for run in runs):.2f}" for runs in pair)
-        ratio = statistics.median(times[1]) / statistics.median(times[0])
-        print(
-            f"| {job} | {spread(times[0], '.1f')} | {spread(times[1], '.1f')} | {ratio:.2f} × as fast | {peaks} |"
-        )
+        ratio = statistics.median(peer) / statistics.median(own)
+        print_row(job, spread(own, ".1f"), spread(peer, ".1f"), f"{ratio:.2f} × as fast", peaks)
+
+
+def print_limits(runs: Runs, ids: np.ndarray, batch_size: int) -> None:
+    bandwidth = memory_bandwidth()
+    print_header("model", "bytes a row", f"rows/s at {bandwidth / 1e9:.0f} GB/s", "we reach")
+    for model in FACTORS:
+        touched = bytes_a_row(model, ids, batch_size)
+        limit = bandwidth / touched
+        reached = median_rate(runs[model, "ours"]) / limit
+        print_row(model, f"{touched:,.0f}", f"{round(limit, -3):,.0f}", f"{reached:.0%}")
 
 
 def benchmark(criteo: Path, rounds: int) -> None:
@@ -210,16 +217,7 @@ def benchmark(criteo: Path, rounds: int) -> None:
 
     print_epochs(runs, entropy)
     print_processes({f"file to FFM, {EPOCHS} epochs": whole, "FFM predict": predictions})
-    bandwidth = memory_bandwidth()
-    print(
-        f"\n| model | bytes touched a row | rows/s at {bandwidth / 1e9:.0f} GB/s | we reach |\n|---|---|---|---|"
-    )
-    for model in FACTORS:
-        touched = bytes_a_row(model, ids, batch_size)
-        rate = statistics.median(run.rate for run in runs[model, "ours"])
-        print(
-            f"| {model} | {touched:,.0f} | {round(bandwidth / touched, -3):,.0f} | {rate * touched / bandwidth:.0%} |"
-        )
+    print_limits(runs, ids, batch_size)
 
 
 def main() -> None:

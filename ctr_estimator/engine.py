@@ -57,7 +57,7 @@ class Engine:
     ) -> tf.estimator.Estimator:
         """Checkpoints are left to `EpochHook`, which takes them where a run can resume.
 
-        It runs on this machine alone, whatever TF_CONFIG says, unless given the number of `servers`.
+        Without the number of `servers`, it runs on this machine alone, whatever TF_CONFIG says.
         """
         with contextlib.nullcontext() if servers else runtime.without_tf_config():
             config = tf.estimator.RunConfig(

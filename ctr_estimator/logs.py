@@ -68,7 +68,7 @@ def format_in_use(config: Config, paths: Sequence[str]) -> str:
 
 
 def later_format(paths: Sequence[str], trained_on: str) -> str:
-    """Return the format of a later log: that of training, unless its name plainly says otherwise."""
+    """Return a later log's format: that of training, unless its name plainly says otherwise."""
     first = list_files(paths)[0]
     try:
         named = format_of(first)

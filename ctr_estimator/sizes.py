@@ -51,6 +51,7 @@ def check_memory(model: str, layout: Layout, settings: Settings, machines: int =
     if needed > at_hand:
         raise InputError(
             f"{model} with {layout.size:,} ids, {layout.field_count} fields and k = "
-            f"{settings.factor_dim} needs {needed / 1e9:,.1f} GB of memory, and {at_hand / 1e9:,.1f} "
-            "GB is free. Lower --factor-dim or --batch-size, raise --min-count, or --ignore columns."
+            f"{settings.factor_dim} needs {needed / 1e9:,.1f} GB of memory, and "
+            f"{at_hand / 1e9:,.1f} GB is free. Lower --factor-dim or --batch-size, raise "
+            "--min-count, or --ignore columns."
         )

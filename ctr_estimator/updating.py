@@ -146,10 +146,10 @@ def _prepare(
         counts = {name: counted.counts[found] for name, found in spelt.items()}
         schema = grow_schema(old, counts, config.schema_options(), totals.rows, totals.positives)
         prepared = steps.write(Inferred(schema, []), totals, in_order=True)
-    for note in prepared.manifest.notes + [f"skipped {totals.skipped:,} bad rows."] * bool(
-        totals.skipped
-    ):
+    for note in prepared.manifest.notes:
         console.warn(note)
+    if totals.skipped:
+        console.warn(f"skipped {totals.skipped:,} bad rows.")
     if not prepared.train.rows:
         raise InputError(f"{', '.join(data)} has no row to learn from.")
     if not 0 < totals.positives < totals.rows:

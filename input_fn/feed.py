@@ -100,9 +100,8 @@ class BlockFeed:
         else:
             found = match_names(names, block.columns)
             if lacking := [name for name in names if name not in found]:
-                listed = ", ".join(f'"{name}"' for name in lacking[:5]) + ", ..." * (
-                    len(lacking) > 5
-                )
+                listed = ", ".join(f'"{name}"' for name in lacking[:5])
+                listed += ", ..." if len(lacking) > 5 else ""
                 raise InputError(
                     f"{block.path} lacks columns that the model was trained on: {listed}. "
                     "Add them, empty if unknown."

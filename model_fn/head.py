@@ -122,7 +122,7 @@ def _bias(batch: Batch) -> Weights:
 def _served(learned: tf.Tensor, margin: tf.Tensor | None, output: Output, rate: float) -> tf.Tensor:
     """Blend in the trees, undo the down-sampling of non-clicks, and calibrate."""
     logits = output.model_weight * learned + (output.shift + math.log(rate))
-    if output.margin_weight:
+    if margin is not None and output.margin_weight:
         logits += output.margin_weight * margin
     if not output.knots:
         return logits

@@ -56,9 +56,8 @@ def run(arguments: list[str]) -> int:
         print("Interrupted. Run the same command to go on.", file=sys.stderr)
         return stop.status
     except BrokenPipeError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # or the exit would flush again
+        # Python flushes again at exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except Exception as error:
         if (message := _users_problem(error)) is None:

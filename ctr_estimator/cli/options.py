@@ -58,7 +58,7 @@ class Invocation:
 def command(
     options: type[BaseModel] | None = None, *, without: tuple[str, ...] = ()
 ) -> Callable[[Command], Command]:
-    """Give a command --json, --verbose and a flag for each field. It gets them as one Invocation."""
+    """Give a command --json, --verbose and a flag for each field, as one Invocation."""
     fields = {
         key: field
         for key, field in (options.model_fields if options else {}).items()

@@ -29,6 +29,9 @@ class _Bookmark(BaseModel):
 class Tally(EpochHook):
     """Validates, saves and stops as on one machine, but by the rows of all the trainers."""
 
+    round: Round
+    _opened: float
+
     def __init__(
         self,
         run: RunDir,
@@ -140,6 +143,5 @@ class ChiefHook(ShareHook):
         return None
 
     def _server_tokens(self) -> list[str | None]:
-        return [
-            notice and notice.token for notice in map(self._board.notice, self._cluster.servers)
-        ]
+        notices = map(self._board.notice, self._cluster.servers)
+        return [notice.token if notice else None for notice in notices]

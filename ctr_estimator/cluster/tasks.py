@@ -37,7 +37,7 @@ class Cluster:
             for number, address in enumerate(listed)
             if role != "evaluator"
         }
-        task = given.task and Task(given.task.type, given.task.index)
+        task = Task(given.task.type, given.task.index) if given.task else None
         if len(addresses) <= 1 and (task is None or task in addresses or not addresses):
             return None
         if len(given.cluster.get("chief", [])) != 1:

@@ -229,7 +229,8 @@ def test_bad_input_gets_one_line_and_status_2(ctr, tmp_path, text, flags, messag
 
 def test_a_config_file_sets_options_and_flags_win(ctr, small_log, tmp_path):
     config = tmp_path / "run.toml"
-    options = f'data = "{small_log}/train.csv"\nmodel = "fm"\nfactor_dim = 3\nbatch-size = 99\ntrials = false\n'
+    options = f'data = "{small_log}/train.csv"\nmodel = "fm"\n'
+    options += "factor_dim = 3\nbatch-size = 99\ntrials = false\n"
     config.write_text(options + "learing_rate = 0.1")
     error = ctr("train", "--config", config, status=2).err
     assert 'unknown key "learing_rate". Did you mean "learning_rate"?' in error

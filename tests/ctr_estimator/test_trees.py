@@ -109,7 +109,7 @@ def test_the_textbook_recipe_matches_lightgbm_and_scikit_learn(fit, predict, tmp
     frame = pd.DataFrame(x, columns=list("abc"))
     frame["label"] = labels = (random.random(4000) < expit(x[:, 0] * x[:, 1] - 1)).astype(int)
     frame[2000:].to_csv(tmp_path / "valid.csv", index=False)
-    flags = "--config", TEXTBOOK, "--valid", tmp_path / "valid.csv", "--epochs=15", "--threads=1"
+    flags = "--config", TEXTBOOK, "--valid", tmp_path / "valid.csv", "--epochs=30", "--threads=1"
     folder, _ = fit(frame[:2000], *flags, model="gbdt_lr")
 
     booster = lgb.Booster(model_file=next(folder.glob("prepared/*/lightgbm.txt")))
