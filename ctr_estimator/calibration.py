@@ -1,4 +1,4 @@
-"""Fit the last steps of the logit on validation rows: the blend with trees, and calibration."""
+"""Fit the last steps of the logit on held-out rows: the blend with trees, and calibration."""
 
 import math
 from dataclasses import dataclass
@@ -11,12 +11,13 @@ from model_fn.settings import Output
 
 _CLICKS_A_BIN = 50
 _MOST_BINS = 200
+_FEWEST_TO_LEVEL_ON = 30  # clicks, and non-clicks a hundred times over
 _BLEND_PRIOR = 8.0  # in units of summed log loss: a few clicks must not decide the weights
 
 
 @dataclass(frozen=True)
 class Scored:
-    """Validation rows, with their logits on the scale of the training rows."""
+    """Held-out rows, with their logits on the scale of the training rows."""
 
     learned: np.ndarray
     margin: np.ndarray | None
@@ -27,21 +28,47 @@ class Scored:
     def has_both_labels(self) -> bool:
         return 0 < self.labels @ self.weights < self.weights.sum()
 
+    def logits(self, output: Output, negative_rate: float) -> np.ndarray:
+        """As the head serves them, before any calibration."""
+        trees = 0 if self.margin is None else output.margin_weight * self.margin
+        return output.model_weight * self.learned + trees + output.shift + math.log(negative_rate)
 
-def fit_output(rows: Scored, negative_rate: float, calibrate: str | None) -> Output:
+
+def blended(rows: Scored, negative_rate: float) -> Output:
+    """Weigh the model against its trees, if it has any."""
+    if rows.margin is None:
+        return Output()
     correction = math.log(negative_rate)
-    logits, output = rows.learned + correction, Output()
-    if rows.margin is not None:
-        parts = np.stack([logits, rows.margin + correction], axis=1)
-        blend, shift = _blend(parts, rows)
-        logits = parts @ blend + shift
-        # The head adds the correction once, after the blend.
-        shift += (blend.sum() - 1) * correction
-        output = Output(model_weight=blend[0], margin_weight=blend[1], shift=shift)
-    if calibrate is None:
+    blend, shift = _blend(np.stack([rows.learned, rows.margin], axis=1) + correction, rows)
+    # The head adds the correction once, after the blend.
+    shift += (blend.sum() - 1) * correction
+    return Output(model_weight=blend[0], margin_weight=blend[1], shift=shift)
+
+
+def levelled(
+    output: Output, rows: Scored, spare: Scored, negative_rate: float, click_rate: float
+) -> Output:
+    """Shift a down-sampled model so that it predicts the training log's click rate.
+
+    Adding ln W is exact for a model that fits its rows perfectly; one learned from few non-clicks
+    is a few percent off. Spare non-clicks and validation clicks, neither of them learned from,
+    stand for that log far more exactly than the validation rows' own click rate would.
+    """
+    clicks = rows.weights * rows.labels
+    if clicks.sum() < _FEWEST_TO_LEVEL_ON or len(spare.weights) < 100 * _FEWEST_TO_LEVEL_ON:
         return output
+    weights = np.append(
+        clicks / clicks.sum() * click_rate, spare.weights / spare.weights.sum() * (1 - click_rate)
+    )
+    logits = np.append(rows.logits(output, negative_rate), spare.logits(output, negative_rate))
+    shift = _balancing_shift(logits, weights, click_rate)
+    return output.model_copy(update={"shift": output.shift + shift})
+
+
+def calibrated(output: Output, rows: Scored, negative_rate: float, calibrate: str) -> Output:
+    logits = rows.logits(output, negative_rate)
     knots = _isotonic_knots(logits, rows) if calibrate == "isotonic" else np.zeros((1, 2))
-    knots[:, 1] += _balancing_shift(_through(knots, logits), rows)
+    knots[:, 1] += _balancing_shift(_through(knots, logits), rows.weights, rows.labels)
     return output.model_copy(update={"knots": tuple(map(tuple, knots.tolist()))})
 
 
@@ -58,18 +85,14 @@ def _blend(parts: np.ndarray, rows: Scored) -> tuple[np.ndarray, float]:
 
     bounds = [(0, None), (0, None), (None, None)]
     blend = optimize.minimize(loss, [0.5, 0.5, parts.mean()], jac=True, bounds=bounds).x[:2]
-    expected = Scored(
-        rows.learned, None, expit(parts) @ (blend + 1e-9) / (blend + 1e-9).sum(), rows.weights
-    )
-    return blend, _balancing_shift(parts @ blend, expected)
+    expected = expit(parts) @ (blend + 1e-9) / (blend + 1e-9).sum()
+    return blend, _balancing_shift(parts @ blend, rows.weights, expected)
 
 
-def _balancing_shift(logits: np.ndarray, rows: Scored) -> float:
+def _balancing_shift(logits: np.ndarray, weights: np.ndarray, labels: np.ndarray | float) -> float:
     """The shift that makes the predicted clicks sum to the labels."""
     reach = 50 + np.abs(logits).max()
-    return optimize.brentq(
-        lambda shift: rows.weights @ (expit(logits + shift) - rows.labels), -reach, reach
-    )
+    return optimize.brentq(lambda shift: weights @ (expit(logits + shift) - labels), -reach, reach)
 
 
 def _isotonic_knots(logits: np.ndarray, rows: Scored) -> np.ndarray:

@@ -18,7 +18,7 @@ _STARTS: dict[str, dict[str, Any]] = {
     "gbdt": {},
     "gbdt_lr": {"linear_rate": 0.4, "leaf_l2_ratio": 10.0},
     "gbdt_ffm": {"factor_dim": 4, "l2": 1.5, "leaf_l2_ratio": 10.0},
-    "mlr": {"linear_rate": 0.4, "learning_rate": 0.4, "l2": 0.1, "init_scale": 0.3},
+    "mlr": {"linear_rate": 0.4, "learning_rate": 0.3, "l2": 0.3, "init_scale": 0.3},
 }
 # The schemes' rates are those of He et al. (2014), for one row a step.
 RATES = {

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ctr_estimator.calibration import Scored, fit_output
+from ctr_estimator.calibration import Scored, blended, calibrated, levelled
+from ctr_estimator.config import Config
 from ctr_estimator.console import Console
 from ctr_estimator.embeddings import Embeddings, has_vectors
 from ctr_estimator.engine import Engine
@@ -16,6 +17,7 @@ from ctr_estimator.state import Exported
 from input_fn.dataset import input_fn
 from input_fn.prepared import Prepared
 from input_fn.records import Records
+from model_fn.settings import Output
 
 _ROWS_TO_FIT_ON = 5_000_000
 
@@ -30,17 +32,9 @@ def publish(
 ) -> Exported:
     """Return what to commit. With no validation rows, the engine's output stays as it is."""
     path, valid, metrics = run.path / checkpoint, prepared.valid, None
-    calibrate = run.state.config.calibrate
-    stacked = engine.model in ("gbdt_lr", "gbdt_ffm") and not run.state.config.leaves_only
-    if valid.rows and (calibrate or stacked):
-        rows = _score(engine, path, valid, with_margin=stacked)
-        if calibrate and not rows.has_both_labels:
-            console.warn("not calibrated: that takes validation rows both with and without clicks.")
-            calibrate = None
-        engine = engine.with_settings(
-            output=fit_output(rows, engine.settings.negative_rate, calibrate)
-        )
     if valid.rows:
+        output = _fit_output(run.state.config, engine, prepared, path, console)
+        engine = engine.with_settings(output=output)
 
         def batches() -> object:
             return input_fn(valid, batch_size=engine.rows_at_once, shuffle=False)
@@ -57,6 +51,25 @@ def publish(
         export=run.relative(version),
         valid=metrics,
     )
+
+
+def _fit_output(
+    config: Config, engine: Engine, prepared: Prepared, checkpoint: Path, console: Console
+) -> Output:
+    stacked = engine.model in ("gbdt_lr", "gbdt_ffm") and not config.leaves_only
+    if not (stacked or config.calibrate or prepared.spare.rows):
+        return Output()
+    rate, totals = engine.settings.negative_rate, prepared.manifest.totals
+    rows = _score(engine, checkpoint, prepared.valid, with_margin=stacked)
+    output = blended(rows, rate)
+    if prepared.spare.rows and totals.train_clicks:
+        spare = _score(engine, checkpoint, prepared.spare, with_margin=stacked)
+        output = levelled(output, rows, spare, rate, totals.train_clicks / totals.train_rows)
+    if config.calibrate and rows.has_both_labels:
+        return calibrated(output, rows, rate, config.calibrate)
+    if config.calibrate:
+        console.warn("not calibrated: that takes validation rows both with and without clicks.")
+    return output
 
 
 def _score(engine: Engine, checkpoint: Path, records: Records, with_margin: bool) -> Scored:

@@ -21,6 +21,7 @@ from input_fn.prepared import Prepared
 from model_fn.averaging import Averaging
 
 _WORK = 8e10  # in multiply-adds, roughly: some twenty seconds of the fused kernel on two cores
+_STOCK_COST, _PAIR_COST = 16, 48  # of one on stock ops, and of one on a hashed pair's weight
 _TYPICAL_EPOCHS = 5
 _CLEAR_GAIN = 3e-4  # a smaller relative fall in NE is noise
 
@@ -114,7 +115,14 @@ class _Search:
     def _work_an_epoch(self, engine: Engine) -> float:
         stock = engine.with_settings(fused=False)
         per_row = stock.cells_per_row + 8 * len(engine.layout.slot_fields) + 200
-        return self._prepared.train.rows * per_row * (1 if has_kernel(self._config) else 4)
+        cost = (
+            1
+            if has_kernel(self._config)
+            else _PAIR_COST
+            if engine.model == "poly2"
+            else _STOCK_COST
+        )
+        return self._prepared.train.rows * per_row * cost
 
 
 def search(

@@ -20,6 +20,8 @@ from input_fn.readers import match_names
 from input_fn.records import Records, RecordWriter, rows_per_shard
 from input_fn.split import Split
 
+_SPARE_ROWS = 200_000
+
 
 @dataclasses.dataclass(frozen=True)
 class Preparation:
@@ -64,13 +66,12 @@ class Preparation:
     def write(self, inferred: Inferred, totals: Totals, in_order: bool = False) -> Prepared:
         """Encode every row, count the training rows' ids, and save it all."""
         schema, notes = inferred.schema, Notes()
-        train, valid, counts, skipped = self._encode(schema, totals, notes, in_order)
+        records, counts, skipped = self._encode(schema, totals, notes, in_order)
         lines = notes.drain()
         if skipped_valid := skipped - totals.skipped:
             lines.append(f"skipped {skipped_valid:,} bad rows of --valid.")
         manifest = Manifest(
-            train=train,
-            valid=valid,
+            **records,
             totals=totals,
             split=self.split.description,
             columns=inferred.reports,
@@ -83,7 +84,7 @@ class Preparation:
 
     def _encode(
         self, schema: Schema, totals: Totals, notes: Notes, in_order: bool
-    ) -> tuple[Records, Records, np.ndarray, int]:
+    ) -> tuple[dict[str, Records], np.ndarray, int]:
         features, values = build_features(schema), schema.constant_values()
         slots, counts, skipped = len(features.slot_fields), np.zeros(len(schema.counts)), 0
         clicked = totals.train_clicked_lines
@@ -92,6 +93,8 @@ class Preparation:
         shards = None if in_order else rounds * self.readers
         train = RecordWriter(self.folder / "train", slots, values, shards, self.seed)
         valid = RecordWriter(self.folder / "valid", slots, values, None, self.seed)
+        spare = RecordWriter(self.folder / "spare", slots, values, None, self.seed)
+        spare_share = min(1 - self.negative_rate, _SPARE_ROWS / max(totals.train_lines, 1))
 
         def encode(raw: Raw) -> dict[str, object]:
             encoded = features.encode(raw)
@@ -103,6 +106,7 @@ class Preparation:
                 uses = {
                     train: part.down_sampled(self.negative_rate, self.seed),
                     valid: (part.labels, part.valid),
+                    spare: part.spare(spare_share, self.seed),
                 }
                 for run, encoded in encoder.run(part.block, self.split.log.decimal):
                     for writer, (labels, weights) in uses.items():
@@ -115,7 +119,8 @@ class Preparation:
                         if writer is train:
                             counts += _id_counts(rows, len(counts))
                 self.on_rows(part.block.rows)
-        return train.close(), valid.close(), counts, skipped
+        records = {"train": train.close(), "valid": valid.close(), "spare": spare.close()}
+        return records, counts, skipped
 
     def _check_labels(self, totals: Totals) -> None:
         log = self.split.log

@@ -15,6 +15,7 @@ from input_fn.records import Records
 class Manifest(BaseModel, frozen=True):
     train: Records
     valid: Records
+    spare: Records  # non-clicks that down-sampling kept from training
     totals: Totals
     split: str
     columns: list[ColumnReport]
@@ -35,9 +36,13 @@ class Prepared:
     def valid(self) -> Records:
         return self.manifest.valid.under(self.folder)
 
+    @property
+    def spare(self) -> Records:
+        return self.manifest.spare.under(self.folder)
+
     def save(self) -> None:
         self.schema.save(self.folder)
-        movable = {"train": self.train.under(Path()), "valid": self.valid.under(Path())}
+        movable = {name: getattr(self, name).under(Path()) for name in ("train", "valid", "spare")}
         text = self.manifest.model_copy(update=movable).model_dump_json(indent=1)
         (self.folder / "manifest.json").write_text(text, encoding="utf-8")
 

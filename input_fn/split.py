@@ -30,10 +30,18 @@ class Part:
         """Return training labels and weights with only a share of the non-clicks."""
         if rate == 1:
             return self.labels, self.train
-        lucky = _uniform(self.first_row + np.arange(self.block.rows), seed + 1) < rate
+        lucky = self._lots(seed) < rate
         # A summed row that holds clicks stays, and loses that share of its non-clicks.
         share = np.where(self.labels > 0, self.labels + rate * (1 - self.labels), 1)
         return self.labels / share, self.train * share * (lucky | (self.labels > 0))
+
+    def spare(self, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return labels and weights of a share of the non-clicks: the first that sampling drops."""
+        unlucky = self._lots(seed) >= 1 - share
+        return 0 * self.labels, self.train * (1 - self.labels) * unlucky
+
+    def _lots(self, seed: int) -> np.ndarray:
+        return _uniform(self.first_row + np.arange(self.block.rows), seed + 1)
 
 
 class Split:

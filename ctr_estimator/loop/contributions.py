@@ -48,7 +48,7 @@ def explain_row(probe: Probe, log: Log, number: int) -> dict:
         )
         parts += [Part("trees", (name,), margin_weight * x) for name, x in shares.items()]
     if output.shift:
-        parts.append(Part("blend", (), output.shift))
+        parts.append(Part("shift", (), output.shift))
     if settings.negative_rate < 1:
         parts.append(Part("down-sampling", (), math.log(settings.negative_rate)))
     if output.knots:

@@ -37,7 +37,7 @@ def test_contributions_hold_every_last_step(ctr, predict, small_log, tmp_path):
     result = ctr("explain", "--model-dir", run, "--row=12", "--json").json
     assert summed(result) == pytest.approx(logit(predict(run, log)[11]), abs=1e-4)
     kinds = {part["kind"] for part in result["contributions"]}
-    assert kinds >= {"bias", "linear", "pair", "trees", "blend", "down-sampling", "calibration"}
+    assert kinds >= {"bias", "linear", "pair", "trees", "shift", "down-sampling", "calibration"}
     assert "has 6,000 rows" in ctr("explain", "--model-dir", run, "--row=6001", status=2).err
 
     # With no --valid, the rows that were held out are found again in the log.
