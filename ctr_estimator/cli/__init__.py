@@ -1,6 +1,7 @@
 """The command line: `ctr-estimator ...`, or `python run.py ...`."""
 
 import errno
+import gc
 import os
 import signal
 import sys
@@ -35,7 +36,9 @@ _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, interrupt)
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    gc.freeze()  # or Python spends a second collecting TensorFlow's modules on its way out
+    sys.exit(status)
 
 
 def run(arguments: list[str]) -> int:
