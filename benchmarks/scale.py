@@ -31,7 +31,7 @@ ARROW_READ = """
 import sys, pyarrow as pa, pyarrow.csv as csv
 names = [str(n) for n in range(int(sys.argv[2]))]
 text = csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
-options = csv.ReadOptions(column_names=names), csv.ParseOptions("\\t"), text
+options = csv.ReadOptions(column_names=names), csv.ParseOptions(delimiter="\\t"), text
 for _ in csv.open_csv(sys.argv[1], *options):
     pass
 """
