@@ -175,21 +175,8 @@ def test_every_released_run_directory_opens_whole(ctr, predict, call_export, tmp
     np.testing.assert_allclose(predict(folder, folder / "rows.csv"), rows["expected"], atol=1e-6)
     ctr("export", "--model-dir", folder)
     np.testing.assert_allclose(call_export(folder, rows), rows["expected"], atol=1e-6)
-    longer = ctr(
-        "train",
-        "--config",
-        folder / "config.toml",
-        "--data",
-        folder / "train.csv",
-        "--model-dir",
-        folder,
-        "--epochs=3",
-        "--json",
-    )
-    assert len(longer.json["epochs"]) == 3
-    assert (
-        ctr("update", "--model-dir", folder, "--data", folder / "rows.csv", "--json").json[
-            "progressive_ne"
-        ]
-        < 1.5
-    )
+    run = [f"--model-dir={folder}", "--json"]
+    as_before = [f"--config={folder / 'config.toml'}", f"--data={folder / 'train.csv'}"]
+    longer = ctr("train", *run, *as_before, "--epochs=3")
+    assert "Resuming" in longer.err and len(longer.json["epochs"]) == 3
+    assert ctr("update", *run, "--data", folder / "rows.csv").json["progressive_ne"] < 1.5
