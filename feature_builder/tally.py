@@ -118,4 +118,4 @@ class Tally:
             ((distinct,),) = database.sql("SELECT count(*) FROM merged").fetchall()
             query = "FROM merged WHERE seen >= ? OR hash(token) % ? = 0"
             stride = -(-distinct // SAMPLED_TOKENS)
-            return database.execute(query, [min_count, stride]).to_arrow_table(), distinct
+            return database.sql(query, params=[min_count, stride]).to_arrow_table(), distinct

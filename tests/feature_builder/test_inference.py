@@ -90,6 +90,7 @@ def test_a_value_with_its_own_click_rate_gets_its_own_bin(tmp_path):
     assert {31.125, 31.375} <= set(field.edges)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")  # a library's warning would reach the user
 def test_counts_that_spill_are_exact_for_frequent_tokens_and_a_sample_of_the_rest(
     tmp_path, monkeypatch
 ):
