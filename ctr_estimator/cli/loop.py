@@ -190,7 +190,7 @@ def learning_rate(
     call: Invocation,
     scales: Annotated[
         str, _grid("Multiples of the paper's rate for each scheme.")
-    ] = "1,3,10,30,100,300",
+    ] = "1,3,10,30,100,300,1000,3000,10000",
     model: Model = None,
     model_dir: Folder = None,
     overwrite: Overwrite = False,

@@ -41,6 +41,10 @@ class Outcome:
         return (self.run.finished_model().valid or {}).get("ne") or 0.0
 
     @property
+    def valid_loss(self) -> float:
+        return (self.run.finished_model().valid or {}).get("log_loss") or 0.0
+
+    @property
     def training_rows(self) -> int:
         return self.run.state.progress.epochs[0].rows
 
@@ -53,6 +57,7 @@ class Judged:
     """A trial on held-out rows, beside a reference on the same rows."""
 
     ne: float
+    valid_ne: float
     calibration: float | None
     difference: float  # of NE
     interval: list[float]
@@ -151,10 +156,16 @@ class Bench:
                     entropy, base = probe.entropy, losses[outcome.name]
         intervals = paired_intervals(list(losses.values()), base) / entropy
         return rows.name, {
-            name: Judged(
-                own.mean / entropy, own.calibration, (own.mean - base.mean) / entropy, ends
+            outcome.name: Judged(
+                ne=own.mean / entropy,
+                valid_ne=outcome.valid_loss / entropy,
+                calibration=own.calibration,
+                difference=(own.mean - base.mean) / entropy,
+                interval=ends,
             )
-            for (name, own), ends in zip(losses.items(), intervals.tolist(), strict=True)
+            for outcome, own, ends in zip(
+                outcomes, losses.values(), intervals.tolist(), strict=True
+            )
         }
 
     def save(self, name: str, result: Result) -> Result:

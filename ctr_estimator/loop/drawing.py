@@ -30,7 +30,7 @@ _STYLE: Any = {
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
     "grid.color": "#e6e6e6",
-    "legend.frameon": False,
+    "legend.edgecolor": "none",
 }
 _PANEL_INCHES = (5.2, 3.7)
 _LONGEST_NAME = 32

@@ -105,7 +105,7 @@ class Findings:
             "x": point.x,
             "trial": point.trial,
             "training_rows": outcome.training_rows,
-            "valid_ne": outcome.valid_ne,
+            "valid_ne": judged.valid_ne,
             "ne": judged.ne,
             "change": judged.difference / base,
             "interval": [end / base for end in judged.interval],

@@ -46,7 +46,15 @@ def learning_rate(bench: Bench, scales: Sequence[float]) -> Findings:
     panel = Panel(
         "Learning-rate schemes", "multiple of the paper's rate", points, log_x=True, worst_shown=25
     )
-    return Findings.of(bench, [panel], reference=None)
+    findings = Findings.of(bench, [panel], reference=None)
+    for scheme in SCHEMES if len(scales) > 1 else ():
+        tried = [p for p in points if p.series == scheme and p.trial in findings.outcomes]
+        best = min(tried, key=lambda point: findings.outcomes[point.trial].valid_ne, default=None)
+        if best and best.x in (min(scales), max(scales)):
+            bench.console.warn(
+                f"{scheme} does best at {best.x:g}, the end of --scales. It may do better beyond."
+            )
+    return findings
 
 
 def trees(bench: Bench, counts: Sequence[int], leaves: Sequence[int]) -> Findings:
@@ -54,7 +62,8 @@ def trees(bench: Bench, counts: Sequence[int], leaves: Sequence[int]) -> Finding
 
     def grown(forest: bool = False, **parameters: int) -> dict:
         lightgbm = checked_parameters(bench.config.lightgbm) | parameters
-        return {"model": "gbdt", "forest": forest, "lightgbm": lightgbm}
+        # Trials would choose other leaves and rates at each point of a curve.
+        return {"model": "gbdt", "forest": forest, "lightgbm": lightgbm, "trials": False}
 
     stack = [Point(model, None, model, {"model": model}) for model in ("gbdt", "lr", "gbdt_lr")]
     by_count = [

@@ -39,7 +39,7 @@ def test_an_older_model_does_worse_on_a_log_that_drifts(study, predict, tmp_path
     assert trials["age-1"]["ne"] == pytest.approx(loss / entropy(days[1]["label"].mean()), rel=0.01)
 
 
-def test_sampling_thins_training_alone_and_survives_an_empty_sample(study, log_flags):
+def test_sampling_thins_training_alone_and_survives_an_empty_sample(study, log_flags, tmp_path):
     grids = ["--uniform=0.00001,0.25", "--negative=0.25"]
     result, trials = study("sampling", *log_flags, *grids, "--no-trials", "--epochs=2")
     assert list(result["failed"]) == ["uniform-1e-05"]
@@ -47,6 +47,12 @@ def test_sampling_thins_training_alone_and_survives_an_empty_sample(study, log_f
     assert trials["negative-0.25"]["training_rows"] == pytest.approx(2400, rel=0.1)
     assert trials["negative-0.25"]["calibration"] == pytest.approx(1, abs=0.15)
     assert trials["uniform-0.25"]["change"] > 0 == trials["all"]["change"]
+    whole, thinned = (
+        RunDir.open(tmp_path / "sampling" / name).finished_model().valid
+        for name in ("all", "uniform-0.25")
+    )
+    on_one_scale = whole["ne"] * thinned["log_loss"] / whole["log_loss"]
+    assert trials["uniform-0.25"]["valid_ne"] == pytest.approx(on_one_scale, rel=1e-5)
 
 
 def test_features_keeps_the_top_columns(study, log_flags, tmp_path):
@@ -65,6 +71,11 @@ def test_each_scheme_runs_once_at_its_scaled_rate(study, log_flags, tmp_path):
     state = RunDir.open(tmp_path / "learning-rate/constant-10").state
     assert (state.settings.optimizer, state.settings.linear_rate) == ("constant", 0.005)
     assert len(state.progress.epochs) == 1
+
+
+def test_a_scheme_that_does_best_at_the_end_of_the_grid_is_named(ctr, log_flags, tmp_path):
+    done = ctr("study", "learning-rate", *log_flags, "--scales=0.1,1", "--model-dir", tmp_path)
+    assert "per-weight does best at 1, the end of --scales" in done.err
 
 
 def test_trees_grow_as_asked(study, log_flags, tmp_path):
