@@ -1,5 +1,6 @@
 """`train`: prepare, settle the settings, run the epochs, publish, and test. Each step resumes."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,18 @@ from ctr_estimator.preparing import data_summary, prepare_run, with_paths
 from ctr_estimator.publishing import publish
 from ctr_estimator.run_dir import RunDir
 from ctr_estimator.sizes import check_memory
+from ctr_estimator.state import Metrics
 from ctr_estimator.trained import Trained, explain_undefined
 from ctr_estimator.trials import search
 from feature_builder.errors import InputError
+from input_fn.dataset import input_fn
 from input_fn.prepared import Prepared
 from input_fn.readers import list_files
 from model_fn import kernels
 
 Summary = dict[str, Any]  # what `train --json` prints
+
+_FAR_WORSE = 1.1  # times a constant's loss
 
 
 def train(
@@ -100,7 +105,7 @@ def conclude(
         )
     if exported.valid:
         explain_undefined(console, exported.valid, "the validation rows")
-        if (exported.valid["ne"] or 0) > 1.1:
+        if _loses_to_a_constant(exported.valid, prepared):
             console.warn(
                 "the model is far worse than a constant. Lower --learning-rate, or check the data."
             )
@@ -128,6 +133,17 @@ def conclude(
         best_ne = synthetic.demo_log("test").best_ne(engine.layout.click_rate)
         summary["synthetic"] = {"best_possible_test_ne": best_ne}
     return summary
+
+
+def _loses_to_a_constant(valid: Metrics, prepared: Prepared) -> bool:
+    """A high NE is not enough: a constant has one too, on rows whose click rate differs."""
+    if (valid["ne"] or 0) <= _FAR_WORSE:
+        return False
+    rate, loss, rows = prepared.schema.layout().click_rate, 0.0, 0.0
+    for features, labels in input_fn(prepared.valid, shuffle=False).as_numpy_iterator():
+        loss -= features["weights"] @ (labels * math.log(rate) + (1 - labels) * math.log1p(-rate))
+        rows += features["weights"].sum()
+    return bool((valid["log_loss"] or 0) > _FAR_WORSE * loss / rows)
 
 
 def use_kernel(config: Config, console: Console) -> bool:

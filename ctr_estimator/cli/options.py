@@ -44,6 +44,8 @@ class Invocation:
 
     def config(self, **more: Any) -> Config:
         config = make_config(self.flags | more, self.config_file)
+        if config.format == "libsvm" and "model" not in config.model_fields_set:
+            config = config.replace(model="fm")  # FFM needs fields, and libsvm has none
         runtime.limit_threads(config.threads)
         return config
 

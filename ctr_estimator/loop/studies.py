@@ -1,7 +1,7 @@
 """The experiments of He et al., "Practical Lessons from Predicting Clicks on Ads at Facebook"
 (ADKDD 2014), on the user's own log. Each plans its trials; `findings` measures and shows them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ctr_estimator.defaults import RATES
 from ctr_estimator.loop import held_out, periods, sampling
@@ -12,6 +12,7 @@ from ctr_estimator.loop.probe import Probe
 from feature_builder.errors import InputError
 
 SCHEMES = ("per-coordinate", "per-weight-sqrt", "per-weight", "global", "constant")
+_PAST_THE_BEST = 1.05  # times a scheme's lowest NE
 
 
 def freshness(bench: Bench, count: int) -> Findings:
@@ -33,28 +34,13 @@ def freshness(bench: Bench, count: int) -> Findings:
 
 def learning_rate(bench: Bench, scales: Sequence[float]) -> Findings:
     """The paper's rates suit its features and one row a step, so try multiples of each too."""
-    points = [
-        Point(
-            scheme,
-            scale,
-            f"{scheme}-{scale:g}",
-            {"optimizer": scheme, "learning_rate": RATES[scheme] * scale},
-        )
-        for scheme in SCHEMES
-        for scale in scales
-    ]
+    first = _scaled(SCHEMES[0], scales[0])
+    bench.train(first.trial, **first.changes)  # a bad log ends the study here
+    points = [point for scheme in SCHEMES for point in _climb(bench, scheme, scales)]
     panel = Panel(
         "Learning-rate schemes", "multiple of the paper's rate", points, log_x=True, worst_shown=25
     )
-    findings = Findings.of(bench, [panel], reference=None)
-    for scheme in SCHEMES if len(scales) > 1 else ():
-        tried = [p for p in points if p.series == scheme and p.trial in findings.outcomes]
-        best = min(tried, key=lambda point: findings.outcomes[point.trial].valid_ne, default=None)
-        if best and best.x in (min(scales), max(scales)):
-            bench.console.warn(
-                f"{scheme} does best at {best.x:g}, the end of --scales. It may do better beyond."
-            )
-    return findings
+    return Findings.of(bench, [panel], reference=None)
 
 
 def trees(bench: Bench, counts: Sequence[int], leaves: Sequence[int]) -> Findings:
@@ -117,6 +103,28 @@ def sample_rates(bench: Bench, uniform: Sequence[float], negative: Sequence[floa
         ),
     ]
     return Findings.of(bench, panels, reference=everything[-1])
+
+
+def _scaled(scheme: str, scale: float) -> Point:
+    changes = {"optimizer": scheme, "learning_rate": RATES[scheme] * scale}
+    return Point(scheme, scale, f"{scheme}-{scale:g}", changes)
+
+
+def _climb(bench: Bench, scheme: str, scales: Sequence[float]) -> Iterator[Point]:
+    """Raise the rate until it is well past its best: higher ones only diverge."""
+    nes: dict[float, float] = {}
+    for scale in scales:
+        point = _scaled(scheme, scale)
+        if not (outcome := bench.attempt(point.trial, **point.changes)):
+            break
+        yield point
+        nes[scale] = outcome.valid_ne
+        if outcome.valid_ne > _PAST_THE_BEST * min(nes.values()):
+            break
+    if len(nes) > 1 and (best := min(nes, key=nes.__getitem__)) in (scales[0], scales[-1]):
+        bench.console.warn(
+            f"{scheme} does best at {best:g}, the end of --scales. It may do better beyond."
+        )
 
 
 def _only(probe: Probe, columns: list[str]) -> dict:

@@ -201,6 +201,22 @@ def test_libsvm_rows_are_a_bag(fit, predict, call_export, model):
     )
 
 
+def test_libsvm_trains_fm_unless_a_model_is_named(ctr, tmp_path):
+    (log := tmp_path / "log").write_text("+1 1:1\n-1 2:1\n" * 50)
+    flags = ["--format=libsvm", "--epochs=1", "--no-trials", "--model-dir", tmp_path / "run"]
+    assert ctr("train", "--data", log, *flags, "--json").json["model"] == "fm"
+
+
+@pytest.mark.parametrize(("clicked", "warns"), [("a", False), ("b", True)])
+def test_a_high_ne_is_a_warning_only_if_a_constant_does_better(ctr, tmp_path, clicked, warns):
+    (log := tmp_path / "log.csv").write_text("label,ad\n" + ("1,a\n0,a\n" + "0,b\n" * 8) * 100)
+    (valid := tmp_path / "valid.csv").write_text("label,ad\n" + f"1,{clicked}\n" * 9 + "0,a\n")
+    flags = ["--model=lr", "--no-trials", "--epochs=3", "--model-dir", tmp_path / "run", "--json"]
+    result = ctr("train", "--data", log, "--valid", valid, *flags)
+    assert result.json["valid"]["ne"] > 1.1
+    assert ("worse than a constant" in result.err) == warns
+
+
 def test_ffm_says_that_libsvm_has_no_fields(fit):
     assert (
         "--format libffm"

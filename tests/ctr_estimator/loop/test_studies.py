@@ -78,6 +78,12 @@ def test_a_scheme_that_does_best_at_the_end_of_the_grid_is_named(ctr, log_flags,
     assert "per-weight does best at 1, the end of --scales" in done.err
 
 
+def test_a_scheme_stops_once_its_rate_is_far_too_high(study, log_flags):
+    _, trials = study("learning-rate", *log_flags, "--scales=1,10000,100000")
+    assert "constant-10000" in trials
+    assert "constant-100000" not in trials
+
+
 def test_trees_grow_as_asked(study, log_flags, tmp_path):
     config = tmp_path / "config.toml"
     config.write_text("trials = false\nepochs = 1\n[lightgbm]\nn_estimators = 6\n")
