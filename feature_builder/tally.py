@@ -1,5 +1,6 @@
 """Count each column's tokens and their clicks, in bounded memory."""
 
+import functools
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,8 @@ import pyarrow.parquet as pq
 from feature_builder.cells import Cells, Storage
 
 SAMPLED_TOKENS = 200_000  # past this many, a column's rare tokens are kept only as a sample
+TOKENS_A_SHARE = 4_000_000  # as many as DuckDB totals within its memory
+_DUCKDB_LIMITS = {"memory_limit": "700MB", "threads": "2", "preserve_insertion_order": "false"}
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Tally:
         distinct = len(table)
         if self._spills or distinct > SAMPLED_TOKENS:
             self._spill()
-            table, distinct = self._frequent_and_sampled(min_count)
+            table, distinct = _frequent_and_sampled(self._spills, self._scratch, min_count)
         table = table.sort_by("token")
         return Counts(
             tokens=table["token"].combine_chunks(),
@@ -107,15 +110,29 @@ class Tally:
         self._spills.append(file.name)
         self._parts = [self._parts[0].schema.empty_table()]
 
-    def _frequent_and_sampled(self, min_count: int) -> tuple[pa.Table, int]:
-        import duckdb  # slow to import, and small logs never get here
 
-        limits = {"memory_limit": "700MB", "temp_directory": str(self._scratch / "merge")}
-        with duckdb.connect(config={**limits, "preserve_insertion_order": False}) as database:
-            database.read_parquet(self._spills).aggregate(
-                'token, sum(seen) AS seen, sum("rows") AS "rows", sum(clicks) AS clicks', "token"
-            ).create("merged")
-            ((distinct,),) = database.sql("SELECT count(*) FROM merged").fetchall()
-            query = "FROM merged WHERE seen >= ? OR hash(token) % ? = 0"
-            stride = -(-distinct // SAMPLED_TOKENS)
-            return database.sql(query, params=[min_count, stride]).to_arrow_table(), distinct
+def _frequent_and_sampled(spills: list[str], scratch: Path, min_count: int) -> tuple[pa.Table, int]:
+    """Total the spills. Return the frequent tokens with a sample of the rest, and how many exist.
+
+    DuckDB's own spilling runs out of memory near 100M groups, so it gets a share at a time.
+    """
+    import duckdb  # slow to import, and small logs never get here
+
+    shares = 1 + sum(pq.read_metadata(spill).num_rows for spill in spills) // TOKENS_A_SHARE
+    totals = 'token, sum(seen) AS seen, sum("rows") AS "rows", sum(clicks) AS clicks'
+    with (
+        tempfile.TemporaryDirectory(dir=scratch) as name,
+        duckdb.connect(config={**_DUCKDB_LIMITS, "temp_directory": f"{name}/merge"}) as database,
+    ):
+        # Otherwise a run directory named like "rows=10" would be read as a column.
+        read = functools.partial(database.read_parquet, hive_partitioning=False)
+        dealt = read(spills).project(f"*, hash(token, 1) % {shares} AS share")
+        dealt.write_parquet(f"{name}/dealt", partition_by=["share"], row_group_size=20_000)
+        merged: list[str] = []
+        for share in Path(name, "dealt").glob("*"):
+            merged.append(f"{name}/{len(merged)}.parquet")
+            files = [str(file) for file in share.iterdir()]
+            read(files).aggregate(totals, "token").write_parquet(merged[-1])
+        distinct = sum(pq.read_metadata(file).num_rows for file in merged)
+        wanted = f"seen >= {min_count} OR hash(token) % {-(-distinct // SAMPLED_TOKENS)} = 0"
+        return read(merged).filter(wanted).to_arrow_table(), distinct

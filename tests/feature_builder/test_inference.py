@@ -91,15 +91,18 @@ def test_a_value_with_its_own_click_rate_gets_its_own_bin(tmp_path):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")  # a library's warning would reach the user
+@pytest.mark.parametrize("share", [1000, 10**6])
 def test_counts_that_spill_are_exact_for_frequent_tokens_and_a_sample_of_the_rest(
-    tmp_path, monkeypatch
+    tmp_path, monkeypatch, share
 ):
+    monkeypatch.setattr(tally, "TOKENS_A_SHARE", share)
     monkeypatch.setattr(tally, "SAMPLED_TOKENS", 500)
     values = np.random.default_rng(0).zipf(1.1, 40_000)
-    counts = counts_of(values, values % 2, tmp_path, limit=2000, min_count=3)
+    (scratch := tmp_path / "it's [a] run" / "rows=10").mkdir(parents=True)
+    counts = counts_of(values, values % 2, scratch, limit=2000, min_count=3)
     exact = collections.Counter(values.astype(str))
     got = dict(zip(counts.tokens.to_pylist(), counts.rows, strict=True))
-    assert len(list(tmp_path.iterdir())) > 2
+    assert len(list(scratch.iterdir())) > 2
     assert counts.distinct == len(exact) > 10 * len(got)
     assert {t: n for t, n in exact.items() if n >= 3}.items() <= got.items() <= exact.items()
 
