@@ -34,8 +34,8 @@ def cells_per_row(model: str, layout: Layout, settings: Settings) -> int:
 def memory_needed(model: str, layout: Layout, settings: Settings) -> int:
     weights = layout.size * (1 + vector_width(model, layout, settings))
     weights += settings.pair_buckets if model == "poly2" else 0
-    # One more copy exists while a table is initialised or restored.
-    copies = 2 + settings.averaged + _OPTIMIZER_TABLES.get(settings.optimizer, 0)
+    # The first epoch peaks at two passing copies more, as `benchmarks/scale.py table` shows.
+    copies = 3 + settings.averaged + _OPTIMIZER_TABLES.get(settings.optimizer, 0)
     batch = _BATCH_COPIES * settings.batch_size * cells_per_row(model, layout, settings)
     return 4 * (weights * copies + batch)
 
