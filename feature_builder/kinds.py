@@ -17,6 +17,8 @@ _CODE_NAME = re.compile(
 _TIME_NAME = re.compile(r"time|date|(\b|_)(ts|at|epoch)$", re.IGNORECASE)
 # A four-digit year, a slash or a clock: 10.1.12 alone is more often a version than a date.
 _DATE_SHAPE = r"^\w+[-/., ]+\w+[-/., ]+\d{4}|^\d{4}[-/.]|^\d+/\d+/|\d:\d\d"
+# $5, 12%, 3.5 kg, and an accountant's (1.8) or 1.8-
+_AMOUNT_SHAPE = r"^[-(]*\p{Sc}? ?-?\d+([.,]\d{3})*([.,]\d+)?( ?[%\p{Sc}]| \pL{1,5})?[-)]?$"
 _PROBE_TOKENS = 2000
 _SIGNIFICANT = 6.0  # standard deviations
 
@@ -37,9 +39,16 @@ def infer_kind(name: str, counts: Counts, decimal: Decimal | None) -> tuple[Kind
         return "timestamp", None
     if counts.storage == "text" or _CODE_NAME.search(name):
         return "categorical", None
-    if parse_numbers(sample, name, ".").unreadable.mean() > 0.5:
-        return "categorical", None
-    return _kind_of_mostly_numbers(name, counts, decimal)
+    unreadable = parse_numbers(sample, name, ".").unreadable
+    if unreadable.mean() <= 0.5:
+        return _kind_of_mostly_numbers(name, counts, decimal)
+    odd = sample.filter(unreadable)  # a few, such as "36 months" and "60 months", are categories
+    if len(odd) > 4 and pc.all(pc.match_substring_regex(odd, _AMOUNT_SHAPE)).as_py():
+        return "categorical", (
+            f'column "{name}" holds amounts such as "{odd[0]}", so it is read as categories. '
+            "Write them as plain numbers to have them read as numbers."
+        )
+    return "categorical", None
 
 
 def _kind_of_mostly_numbers(

@@ -65,7 +65,7 @@ def _read_either_mark(
 
 
 def _read(tokens: pa.Array, mark: Decimal) -> np.ndarray:
-    grouping = _GROUPING[mark]
+    tokens, grouping = pc.replace_substring(tokens, "−", "-"), _GROUPING[mark]
     whole = rf"(\d+|[1-9]\d{{0,2}}({grouping}\d{{3}})+)"
     pattern = rf"^[+-]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?$"
     readable = pc.if_else(pc.match_substring_regex(tokens, pattern), tokens, None)

@@ -43,6 +43,8 @@ def columns():
         "an age": ("numeric", amount, (amount - 40) / 12),
         "a count": ("numeric", count, np.log1p(count) - 2),
         "a price": ("numeric", random.gamma(2, 3, ROWS).round(2), noise),
+        "typographic minus": ("numeric", [f"−{a}.5" for a in abs(amount)], noise),
+        "two terms": ("categorical", [f"{36 + c % 2 * 24} months" for c in code], noise),
         "one stray word": ("numeric", ["oops", *amount[1:]], (amount - 40) / 12),
         "dates": ("timestamp", np.datetime64("2024-01-01T00:00") + code * 97, noise),
     }
@@ -61,6 +63,10 @@ def test_kinds(case, tmp_path):
     [
         (lambda labels: ["same"] * ROWS, "is constant"),
         (lambda labels: [""] * ROWS, "is always missing"),
+        *(
+            (lambda labels, shape=shape: [shape % (row % 9) for row in range(ROWS)], "amounts")
+            for shape in ("$%d.50", "%d,5 €", "%d%%", "%d kg", "(%d.8)", "%d.8-")
+        ),
         (lambda labels: [f"r{row}" for row in range(ROWS)], "is unique per row"),
         (lambda labels: np.arange(ROWS), "is unique per row"),
         (lambda labels: np.where(labels, "bought", "left"), "gives the label away"),
