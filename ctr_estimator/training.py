@@ -105,7 +105,7 @@ def conclude(
         )
     if exported.valid:
         explain_undefined(console, exported.valid, "the validation rows")
-        if _loses_to_a_constant(exported.valid, prepared):
+        if _loses_to_a_constant(exported.valid, run.path / exported.prepared):
             console.warn(
                 "the model is far worse than a constant. Lower --learning-rate, or check the data."
             )
@@ -135,10 +135,11 @@ def conclude(
     return summary
 
 
-def _loses_to_a_constant(valid: Metrics, prepared: Prepared) -> bool:
+def _loses_to_a_constant(valid: Metrics, prepared_folder: Path) -> bool:
     """A high NE is not enough: a constant has one too, on rows whose click rate differs."""
     if (valid["ne"] or 0) <= _FAR_WORSE:
         return False
+    prepared = Prepared.load(prepared_folder)
     rate, loss, rows = prepared.schema.layout().click_rate, 0.0, 0.0
     for features, labels in input_fn(prepared.valid, shuffle=False).as_numpy_iterator():
         loss -= features["weights"] @ (labels * math.log(rate) + (1 - labels) * math.log1p(-rate))

@@ -217,6 +217,20 @@ def test_a_high_ne_is_a_warning_only_if_a_constant_does_better(ctr, tmp_path, cl
     assert ("worse than a constant" in result.err) == warns
 
 
+def test_an_updated_model_meets_a_constant_on_its_own_validation_rows(ctr, tmp_path):
+    text = "1,a\n0,a\n" + "0,b\n" * 8
+    (log := tmp_path / "log.csv").write_text("label,ad\n" + text * 100)
+    (new := tmp_path / "new.csv").write_text("label,ad\n" + text * 10)
+    (valid := tmp_path / "valid.csv").write_text("label,ad\n" + "1,a\n" * 9 + "0,a\n")
+    flags = ["--model-dir", tmp_path / "run", "--json"]
+    train = ["train", "--data", log, "--model=lr", "--no-trials", "--epochs=3", *flags]
+    ctr(*train)
+    ctr("update", "--data", new, "--valid", valid, *flags)
+    result = ctr(*train)
+    assert result.json["valid"]["ne"] > 1.1
+    assert "worse than a constant" not in result.err
+
+
 def test_ffm_says_that_libsvm_has_no_fields(fit):
     assert (
         "--format libffm"
