@@ -50,7 +50,8 @@ def _read_plain(tokens: pa.Array) -> np.ndarray | None:
 def _read_either_mark(
     tokens: pa.Array, column: str, decimal: Decimal | None
 ) -> tuple[np.ndarray, Decimal | None]:
-    point, comma = _read(tokens, "."), _read(tokens, ",")
+    signed = pc.replace_substring(tokens, "−", "-")
+    point, comma = _read(signed, "."), _read(signed, ",")
     only_point = np.sum(~np.isnan(point) & np.isnan(comma))
     only_comma = np.sum(np.isnan(point) & ~np.isnan(comma))
     if only_point != only_comma:
@@ -65,7 +66,7 @@ def _read_either_mark(
 
 
 def _read(tokens: pa.Array, mark: Decimal) -> np.ndarray:
-    tokens, grouping = pc.replace_substring(tokens, "−", "-"), _GROUPING[mark]
+    grouping = _GROUPING[mark]
     whole = rf"(\d+|[1-9]\d{{0,2}}({grouping}\d{{3}})+)"
     pattern = rf"^[+-]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?$"
     readable = pc.if_else(pc.match_substring_regex(tokens, pattern), tokens, None)
