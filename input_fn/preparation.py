@@ -4,11 +4,11 @@ import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from feature_builder.errors import InputError
-from feature_builder.features import Raw, build_features
 from feature_builder.inference.infer import Inferred, infer_schema
 from feature_builder.inference.kinds import infer_kind
 from feature_builder.options import SchemaOptions
@@ -16,12 +16,14 @@ from feature_builder.profile import Profile
 from feature_builder.schema import Layout, Schema
 from feature_builder.trees.rows import Rows
 from input_fn.counting import Counted, Totals, count_log
-from input_fn.feed import Encoder, Notes
 from input_fn.manifest import Manifest, Prepared
 from input_fn.readers import match_names
 from input_fn.records import Records, RecordWriter, id_counts, rows_per_shard, taken
 from input_fn.split import Split
 from input_fn.survey import Survey
+
+if TYPE_CHECKING:
+    from input_fn.feed import Notes
 
 _SPARE_ROWS = 200_000
 
@@ -71,6 +73,8 @@ class Preparation:
 
     def write(self, inferred: Inferred, totals: Totals, in_order: bool = False) -> Prepared:
         """Encode every row, count the training rows' ids, and save it all."""
+        from input_fn.feed import Notes
+
         schema, notes = inferred.schema, Notes()
         survey = Survey(schema, totals.train_lines, self.seed)
         records, (counts, all_counts), skipped = self._encode(
@@ -105,9 +109,12 @@ class Preparation:
         return prepared
 
     def _encode(
-        self, schema: Schema, totals: Totals, notes: Notes, survey: Survey, in_order: bool
+        self, schema: Schema, totals: Totals, notes: "Notes", survey: Survey, in_order: bool
     ) -> tuple[dict[str, Records], np.ndarray, int]:
         """Return the records, each id's rows [2, N] after and before sampling, and the bad rows."""
+        from feature_builder.features import Raw, build_features
+        from input_fn.feed import Encoder
+
         features, values = build_features(schema), schema.constant_values()
         slots, counts, skipped = len(features.slot_fields), np.zeros((2, len(schema.counts))), 0
         layout, clicked = schema.layout(), totals.train_clicked_lines

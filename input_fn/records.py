@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from pydantic import BaseModel
 
 from feature_builder.errors import Damaged, stored
@@ -60,10 +60,14 @@ class Records(BaseModel, frozen=True):
 
 def read_records(path: Path, compression: str = "") -> Iterator[bytes]:
     """Unlike `tf.data`, this builds no op, so it works in any graph and in any mode."""
+    import tensorflow as tf  # the counting pass runs before its import has finished
+
     return tf.compat.v1.io.tf_record_iterator(str(path.absolute()), compression)
 
 
 def _read_shard(path: Path, slots: int) -> Iterator[Rows]:
+    import tensorflow as tf
+
     for record in read_records(path):
         rows = {}
         for name, feature in tf.train.Example.FromString(record).features.feature.items():
@@ -111,7 +115,7 @@ class RecordWriter:
         self._pending: list[Rows] = []
         self._arrays: tuple[str, ...] = ()
         self._file_rows: dict[Path, int] = {}
-        self._writers: dict[Path, tf.io.TFRecordWriter] = {}
+        self._writers: dict[Path, Any] = {}
 
     def add(self, rows: Rows) -> None:
         self._pending.append(rows)
@@ -150,7 +154,9 @@ class RecordWriter:
                     self._write(shard, rows, np.sort(hand))
         self._pending = [taken(rows, slice(end, None))]
 
-    def _write(self, shard: int, rows: Rows, places: np.ndarray) -> tf.io.TFRecordWriter:
+    def _write(self, shard: int, rows: Rows, places: np.ndarray) -> Any:
+        import tensorflow as tf
+
         path = self._stem.with_name(f"{self._stem.name}-{shard:05}.tfrecord")
         if path not in self._writers:
             self._writers[path] = tf.io.TFRecordWriter(str(path))

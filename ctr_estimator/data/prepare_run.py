@@ -1,20 +1,23 @@
-"""Prepare a run's data, or find it prepared already."""
+"""Prepare a run's data, or find it prepared already.
+
+Nothing here imports TensorFlow before the encoding, so that its import can overlap the counting.
+"""
 
 import dataclasses
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ctr_estimator import runtime
 from ctr_estimator.config import Config
 from ctr_estimator.console import Console
-from ctr_estimator.data import logs, synthetic, warm_start
+from ctr_estimator.data import logs, synthetic
 from ctr_estimator.data.fingerprints import fingerprints, learned_files
 from ctr_estimator.memory import check_memory
 from ctr_estimator.run import files
 from ctr_estimator.run.changes import preparation_changes, run_changes
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.run.state import State, whole_if_near
-from ctr_estimator.run.version import Version
 from feature_builder.errors import InputError
 from feature_builder.inference.extend import counting_options
 from feature_builder.inference.review import COLUMN_HEADINGS
@@ -27,6 +30,9 @@ from input_fn.preparation import Preparation
 from input_fn.readers import format_of
 from input_fn.split import Split
 from model_fn.settings import Settings
+
+if TYPE_CHECKING:
+    from ctr_estimator.data.warm_start import WarmStart
 
 
 def with_paths(run: RunDir, config: Config) -> Config:
@@ -72,7 +78,9 @@ def prepare_run(
 
     source = None
     if config.warm_start:
-        source = Version.current(RunDir.open(Path(config.warm_start)))
+        from ctr_estimator.data.warm_start import WarmStart
+
+        source = WarmStart.open(config)
     folder = run.new_prepared_folder()
     data_format = located.format or format_of(list_files(located.data)[0])
     lender = RunDir.open(like) if like else None
@@ -84,7 +92,7 @@ def prepare_run(
         prepared = _prepare(located, data_format, folder, console, readers, source)
         learned = learned_files(located.data, hashes["data"])
         if source:
-            learned = warm_start.with_inherited_files(source, learned, config, console)
+            learned = source.with_inherited_files(learned, console)
     run.close_prepared_folder(folder)
     # Only now, with the new data whole, does an overwritten run go.
     run.state = State(
@@ -92,7 +100,7 @@ def prepare_run(
         data_format=data_format,
         files=hashes,
         learned=learned,
-        warm_start_version=source.number if source else None,
+        warm_start_version=source.version.number if source else None,
         prepared=run.relative(folder),
         last_number=run.state.last_number,
         keep_versions=config.keep_versions or run.state.keep_versions,
@@ -133,7 +141,7 @@ def _prepare(
     folder: Path,
     console: Console,
     readers: int,
-    source: Version | None,
+    source: "WarmStart | None",
 ) -> Prepared:
     if data_format == "libsvm" and config.spec.needs_fields:
         raise InputError(
@@ -150,14 +158,14 @@ def _prepare(
     threads = config.threads or runtime.default_threads()
     options = config.schema_options()
     if source:
-        options = counting_options(source.model.schema, options)
+        options = counting_options(source.version.model.schema, options)
     steps = Preparation(split, folder, options, config.negative_rate, config.seed, threads, readers)
     with console.progress("counting values") as advance:
         counted = dataclasses.replace(steps, on_rows=advance).count()
     _check_groups(config, counted.totals)
     if source:
         steps.check_labels(counted.totals)
-        inferred = warm_start.inherited_schema(source, counted, config)
+        inferred = source.inherited_schema(counted)
     else:
         inferred = steps.infer(counted, from_examples=data_format == "tfrecord")
     totals = counted.totals

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Self
 
 from ctr_estimator.config import Config
 from ctr_estimator.console import Console
@@ -23,30 +24,43 @@ def warm_start_source(run: RunDir) -> Version | None:
     return Version.of(RunDir.open(Path(run.state.config.warm_start)), run.state.warm_start_version)
 
 
-def inherited_schema(source: Version, counted: Counted, config: Config) -> Inferred:
-    """The click rate and the ids' counts are the new log's, and any trees are grown on it anew."""
-    old, totals = without_trees(source.model.schema), counted.totals
-    counts, log = counted.of_columns(old), (totals.train_rows, totals.train_clicks)
-    old = dataclasses.replace(old, counts=_TRACE * (old.counts > 0), rows=log[0], clicks=log[1])
-    old = dataclasses.replace(old, min_count=config.min_count or old.min_count)
-    schema = grow_schema(old, counts, config.schema_options())
-    reports = []
-    for column in schema.columns:
-        if column.name in counts:
-            fields = [field for field in schema.fields if field.sources == (column.name,)]
-            own = counts[column.name].respelt(column.spelling)
-            reports.append(review(column, fields, own, log, None))
-    return Inferred(schema, reports)
+@dataclasses.dataclass(frozen=True)
+class WarmStart:
+    version: Version  # of the earlier run
+    config: Config  # of the new one
 
+    @classmethod
+    def open(cls, config: Config) -> Self:
+        return cls(Version.current(RunDir.open(Path(str(config.warm_start)))), config)
 
-def with_inherited_files(
-    source: Version, learned: list[LearnedFile], config: Config, console: Console
-) -> list[LearnedFile]:
-    """What the source has learned is in the weights, so `update` should not learn it again."""
-    inherited, own = source.run.state.files_of(source.record), {file.content for file in learned}
-    if not config.valid and (both := [file for file in inherited if file.content in own]):
-        console.warn(
-            f"{source.run.path} has learned {both[-1].path} already, so rows held out of it "
-            "flatter the model. Pass a later log as --valid."
+    def inherited_schema(self, counted: Counted) -> Inferred:
+        """The click rate and the ids' counts are the new log's, and any trees are grown anew."""
+        source, config = self.version, self.config
+        old, totals = without_trees(source.model.schema), counted.totals
+        counts, log = counted.of_columns(old), (totals.train_rows, totals.train_clicks)
+        old = dataclasses.replace(old, counts=_TRACE * (old.counts > 0), rows=log[0], clicks=log[1])
+        old = dataclasses.replace(old, min_count=config.min_count or old.min_count)
+        schema = grow_schema(old, counts, config.schema_options())
+        reports = []
+        for column in schema.columns:
+            if column.name in counts:
+                fields = [field for field in schema.fields if field.sources == (column.name,)]
+                own = counts[column.name].respelt(column.spelling)
+                reports.append(review(column, fields, own, log, None))
+        return Inferred(schema, reports)
+
+    def with_inherited_files(
+        self, learned: list[LearnedFile], console: Console
+    ) -> list[LearnedFile]:
+        """What the source has learned is in the weights, so `update` must not learn it again."""
+        source, config = self.version, self.config
+        inherited, own = (
+            source.run.state.files_of(source.record),
+            {file.content for file in learned},
         )
-    return [file for file in inherited if file.content not in own] + learned
+        if not config.valid and (both := [file for file in inherited if file.content in own]):
+            console.warn(
+                f"{source.run.path} has learned {both[-1].path} already, so rows held out of it "
+                "flatter the model. Pass a later log as --valid."
+            )
+        return [file for file in inherited if file.content not in own] + learned
