@@ -1,6 +1,6 @@
 """C++ ops that score and train LR, FM and FFM. docs/kernels.md says how they work.
 
-B rows, S slots per row, N ids, F fields, K factors.
+B rows, S slots per row, E entries in all rows, N ids, F fields, K factors.
 """
 
 import ctypes
@@ -45,23 +45,29 @@ def terms(
     slot_fields: Sequence[int],
     threads: int,
     instruction_set: str | None = None,
+    slots: tf.Tensor | None = None,
+    lengths: tf.Tensor | None = None,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Return each row's linear and interaction terms, both [B].
 
     Args:
         kind: "lr", "fm" or "ffm".
         ids: [B, S] int32 in [0, N), in padding too.
-        values: [B, S] float32. A slot that holds 0 is padding.
+        values: [B, S] float32, or [S] if every row has the same. A slot that holds 0 is padding.
         w: [N] linear weights.
         v: None for LR, [N, K] for FM, [N, F * K] for FFM, where v[i, f*K:(f+1)*K] is id i's
             vector towards field f.
         slot_fields: the field of each slot, non-decreasing. F is the last one plus 1.
         threads: the most to use; small work takes fewer.
         instruction_set: one of `instruction_sets()`, by default the best.
+        slots: [E] int32 in [0, S), rising within a row: each entry's slot, if rows are ragged.
+            `ids` and `values` are then [E] too, one row after another.
+        lengths: [B] int32, the number of entries in each ragged row.
     """
     linear, interaction = _ops().ctr_terms(
         ids=ids,
         values=values,
+        ragged=_given(slots, lengths),
         tables=_handles(w, v),
         kind=kind,
         slot_fields=[int(field) for field in slot_fields],
@@ -89,6 +95,8 @@ def adagrad_steps(
     factor_rate: float | tf.Tensor,
     threads: int,
     instruction_set: str | None = None,
+    slots: tf.Tensor | None = None,
+    lengths: tf.Tensor | None = None,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Take one AdaGrad step on each `batch_size` rows, in order; the last step may be short.
 
@@ -117,6 +125,7 @@ def adagrad_steps(
     linear, interaction, logits = _ops().ctr_adagrad_steps(
         ids=ids,
         values=values,
+        ragged=_given(slots, lengths),
         labels=labels,
         weights=weights,
         linear_rate=linear_rate,
@@ -133,6 +142,10 @@ def adagrad_steps(
         batch_size=batch_size,
     )
     return linear, interaction, logits
+
+
+def _given(*tensors: tf.Tensor | None) -> list[tf.Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 def _handles(*variables: tf.Variable | None) -> list[tf.Tensor]:

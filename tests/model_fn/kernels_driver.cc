@@ -42,7 +42,7 @@ std::vector<Floats> run(const Case& c, const ctr::Machine& machine, ctr::Trainer
   Floats penalties = uniform(2 * c.ids, 0, 0.01f);
   Floats linear(count), interaction(count), logits(count);
 
-  const ctr::Rows rows{count, ids.data(), values.data(), labels.data(), weights.data()};
+  const ctr::Rows rows{count, ids.data(), values.data(), slots, false, nullptr, nullptr, labels.data(), weights.data()};
   const ctr::Model model{c.kind,   slots,   c.slot_fields.data(), c.ids, width, bias.data(),
                          w.data(), v.data()};
   const ctr::Adagrad adagrad{bias_accumulator.data(),

@@ -81,6 +81,18 @@ def make_arrays(case: Case) -> Arrays:
     return arrays
 
 
+def ragged(arrays: Arrays) -> Arrays:
+    """Return the same rows by their entries. Some padding stays, as it may."""
+    kept = (arrays["values"] != 0) | (arrays["ids"] % 5 == 0)
+    kept[3:4] = False
+    return {
+        "ids": arrays["ids"][kept],
+        "values": arrays["values"][kept],
+        "slots": np.nonzero(kept)[1].astype(np.int32),
+        "lengths": kept.sum(axis=1, dtype=np.int32),
+    }
+
+
 def pair_terms(
     case: Case, v: np.ndarray, ids: np.ndarray, x: np.ndarray, fields: np.ndarray
 ) -> tuple[float, np.ndarray]:
@@ -146,14 +158,15 @@ class Rig:
         return self.session.run(self.reads)
 
     def terms(self, **options: Any) -> Arrays:
-        inputs = self.arrays["ids"], self.arrays["values"]
-        linear, interaction = kernels.terms(self.case.kind, *inputs, **self._model() | options)
+        linear, interaction = kernels.terms(self.case.kind, **self._rows_and_model() | options)
         return self.session.run({"linear": linear, "interaction": interaction})
 
     def train_op(self, **options: Any) -> dict[str, tf.Tensor]:
         variables = self.variables
         v_accumulator = None if self.case.kind == "lr" else variables["v_acc"]
         settings = {
+            "labels": self.arrays["labels"],
+            "weights": self.arrays["weights"],
             "bias": variables["bias"],
             "accumulators": (variables["bias_acc"], variables["w_acc"], v_accumulator),
             "penalties": variables["penalties"],
@@ -161,18 +174,19 @@ class Rig:
             "linear_rate": RATES["w"],
             "factor_rate": tf.constant(RATES["v"]),
         }
-        inputs = [self.arrays[name] for name in ("ids", "values", "labels", "weights")]
         linear, interaction, logits = kernels.adagrad_steps(
-            self.case.kind, *inputs, **self._model() | settings | options
+            self.case.kind, **self._rows_and_model() | settings | options
         )
         return {"linear": linear, "interaction": interaction, "logits": logits}
 
     def train(self, **options: Any) -> Arrays:
         return self.session.run(self.train_op(**options)) | self.state()
 
-    def _model(self) -> dict[str, Any]:
+    def _rows_and_model(self) -> dict[str, Any]:
         v = None if self.case.kind == "lr" else self.variables["v"]
         return {
+            "ids": self.arrays["ids"],
+            "values": self.arrays["values"],
             "w": self.variables["w"],
             "v": v,
             "slot_fields": self.case.slot_fields,
@@ -233,9 +247,49 @@ def test_ops_match_the_loop(case: Case) -> None:
     for instruction_set in INSTRUCTION_SETS:
         for threads in (1, 2, 3) if case in LARGE_CASES else (1,):
             options = {"instruction_set": instruction_set, "threads": threads}
-            rig.reset()
-            assert_close(rig.terms(**options), untrained, str(options))
-            assert_close(rig.train(**options), trained, str(options))
+            for rows in ({}, ragged(arrays)):
+                rig.reset()
+                assert_close(rig.terms(**options | rows), untrained, f"{options} {list(rows)}")
+                assert_close(rig.train(**options | rows), trained, f"{options} {list(rows)}")
+
+
+@needs_ops
+@pytest.mark.parametrize("padding", [0, 0.3])
+def test_one_row_of_values_serves_every_row(padding: float) -> None:
+    case = Case("ffm", 4, MULTI, padding=padding)
+    arrays = make_arrays(case)
+    arrays["values"][:] = arrays["values"][0]
+    rig = Rig(case, arrays)
+    expected = rig.train()
+    rig.reset()
+    assert_identical(rig.train(values=arrays["values"][0]), expected)
+
+
+@needs_ops
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"lengths": [2, 2]}, "lengths add up to 4"),
+        ({"lengths": [4, -1]}, r"lengths\[1\] = -1"),
+        ({"lengths": [[2, 1]]}, "lengths has shape"),
+        ({"lengths": None}, "both slots and lengths"),
+        ({"slots": [0, 1]}, "slots has shape"),
+        ({"slots": [1, 1, 0]}, "slots of row 0"),
+        ({"slots": [-1, 1, 0]}, "slots of row 0"),
+        ({"slots": [0, 1, 11]}, "slots of row 1"),
+        ({"values": [1.0]}, "values has shape"),
+        ({"ids": [1, 2, 40]}, r"ids\[2\] = 40"),
+    ],
+)
+def test_bad_ragged_rows_are_errors(changes: dict[str, Any], message: str) -> None:
+    case = Case("ffm", 4, MULTI, rows=2)
+    arrays = make_arrays(case)
+    rig = Rig(case, arrays)
+    rows = {"ids": [1, 2, 3], "values": [1.0] * 3, "slots": [0, 10, 4], "lengths": [2, 1]}
+    for run in (rig.terms, rig.train):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+            run(**rows | changes)
+    assert_identical(rig.state(), arrays)
 
 
 @needs_ops

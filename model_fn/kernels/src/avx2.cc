@@ -55,8 +55,8 @@ inline void transpose(Vec (&x)[2]) {
 
 CTR_END_TARGET
 
-std::unique_ptr<ctr::Worker> ctr::make_avx2_worker(const Model& model) {
-  return make_worker(model);
+std::unique_ptr<ctr::Worker> ctr::make_avx2_worker(const Model& model, const Rows& rows) {
+  return make_worker(model, rows);
 }
 
 #endif

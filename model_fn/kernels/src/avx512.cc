@@ -52,8 +52,8 @@ inline void transpose(Vec (&x)[4]) {
 
 CTR_END_TARGET
 
-std::unique_ptr<ctr::Worker> ctr::make_avx512_worker(const Model& model) {
-  return make_worker(model);
+std::unique_ptr<ctr::Worker> ctr::make_avx512_worker(const Model& model, const Rows& rows) {
+  return make_worker(model, rows);
 }
 
 #endif

@@ -11,20 +11,33 @@ namespace {
 // The least work that pays for one more thread, in cache lines of the model read per phase.
 constexpr int64_t kLinesPerShare = 8192;
 
+// Estimates the entries of a mean row, padding aside.
+double entries_a_row(const Rows& rows) {
+  if (rows.starts) return static_cast<double>(rows.start(rows.count)) / rows.count;
+  const int64_t sample = rows.same_values ? 1 : std::min<int64_t>(rows.count, 64);
+  const double padding = std::count(rows.values, rows.values + rows.start(sample), 0.0f);
+  return rows.length - padding / sample;
+}
+
 // Depends on the inputs alone, so the same inputs are always summed in the same order.
 int count_shares(const Machine& machine, const Model& model, const Rows& rows, int64_t phase_rows) {
-  const int64_t sample = std::min<int64_t>(rows.count, 64);
-  const int64_t active = std::count_if(rows.values, rows.values + sample * model.slots,
-                                       [](float value) { return value != 0; });
-  const int64_t lines_per_slot = 1 + round_up(model.width, kLineFloats) / kLineFloats;
-  const int64_t lines = active * phase_rows / sample * lines_per_slot;
+  const int64_t lines_per_entry = 1 + round_up(model.width, kLineFloats) / kLineFloats;
+  const int64_t lines = entries_a_row(rows) * phase_rows * lines_per_entry;
   return std::clamp<int64_t>(lines / kLinesPerShare, 1, machine.threads);
 }
 
+int64_t most_entries_a_batch(const Rows& rows, int64_t batch_size) {
+  int64_t most = 0;
+  for (int64_t begin = 0; begin < rows.count; begin += batch_size) {
+    most = std::max(most, rows.start(std::min(begin + batch_size, rows.count)) - rows.start(begin));
+  }
+  return most;
+}
+
 std::vector<std::unique_ptr<Worker>> make_workers(const Machine& machine, const Model& model,
-                                                  int shares) {
+                                                  const Rows& rows, int shares) {
   std::vector<std::unique_ptr<Worker>> workers(shares);
-  for (auto& worker : workers) worker = machine.make_worker(model);
+  for (auto& worker : workers) worker = machine.make_worker(model, rows);
   return workers;
 }
 
@@ -45,22 +58,12 @@ const std::vector<InstructionSet>& instruction_sets() {
   return sets;
 }
 
-int64_t find_bad_id(const int32_t* ids, int64_t count, int64_t limit) {
-  // The sign bit of `id | (last - id)` marks a bad id; with no early exit, the loop vectorises.
-  const uint32_t last = std::min<int64_t>(limit - 1, INT32_MAX);
-  const auto signs = [last](uint32_t id) { return id | (last - id); };
-  uint32_t all = 0;
-  for (int64_t i = 0; i < count; ++i) all |= signs(ids[i]);
-  if (all >> 31 == 0) return -1;
-  return std::find_if(ids, ids + count, [&](int32_t id) { return signs(id) >> 31; }) - ids;
-}
-
 void score(const Machine& machine, const Model& model, const Rows& rows, const Scores& scores) {
   if (rows.count == 0) return;
   const int shares = count_shares(machine, model, rows, rows.count);
-  const auto workers = make_workers(machine, model, shares);
+  const auto workers = make_workers(machine, model, rows, shares);
   run_phases(1, shares, machine.spawn, [&](int64_t, int share) {
-    workers[share]->score(rows, Range{0, rows.count}.part(share, shares), scores);
+    workers[share]->score(Range{0, rows.count}.part(share, shares), scores);
   });
 }
 
@@ -69,8 +72,8 @@ void Trainer::train(const Machine& machine, const Model& model, const Adagrad& a
   if (rows.count == 0) return;
   batch_size = std::min(batch_size, rows.count);
   const int shares = count_shares(machine, model, rows, batch_size);
-  const auto workers = make_workers(machine, model, shares);
-  reserve(model, batch_size, shares);
+  const auto workers = make_workers(machine, model, rows, shares);
+  reserve(model, most_entries_a_batch(rows, batch_size), shares);
   if (model.w != w_when_moved_) {
     for (float* table : {model.w, adagrad.w_accumulator}) {
       move_to_huge_pages(table, model.ids * sizeof(float));
@@ -87,7 +90,7 @@ void Trainer::train(const Machine& machine, const Model& model, const Adagrad& a
     if (phase % 2 == 0) {
       const int64_t begin = phase / 2 * batch_size;
       const Range batch{begin, std::min(begin + batch_size, rows.count)};
-      workers[share]->accumulate(adagrad, rows, batch, batch.part(share, shares), scores,
+      workers[share]->accumulate(adagrad, batch, batch.part(share, shares), scores,
                                  gradients_[share], timelines_[share]);
     } else {
       workers[share]->update(adagrad, gradients_, share);
@@ -95,13 +98,14 @@ void Trainer::train(const Machine& machine, const Model& model, const Adagrad& a
   });
 }
 
-void Trainer::reserve(const Model& model, int64_t batch_size, int shares) {
-  // After merging, one share may hold every id of the mini-batch.
-  const int64_t capacity = std::min(model.ids, batch_size * model.slots);
+void Trainer::reserve(const Model& model, int64_t entries, int shares) {
   const size_t count = shares;
   const bool same_shape = model.ids == ids_ && model.width == width_ && count == gradients_.size();
-  if (same_shape && capacity <= capacity_) return;
+  // After merging, one share may hold every id of the mini-batch.
+  if (same_shape && std::min(model.ids, entries) <= capacity_) return;
 
+  // With room to spare, since ragged batches vary and memory that is never touched costs nothing.
+  const int64_t capacity = std::min(model.ids, entries + entries / 4);
   gradients_.clear();
   timelines_.clear();
   capacity_ = 0;  // until every allocation has succeeded

@@ -27,9 +27,6 @@ struct Machine {
   Spawn spawn;
 };
 
-// Returns the position of the first id outside [0, limit), or -1. Nothing below checks ids.
-int64_t find_bad_id(const int32_t* ids, int64_t count, int64_t limit);
-
 // Fills scores.linear and scores.interaction.
 void score(const Machine& machine, const Model& model, const Rows& rows, const Scores& scores);
 
@@ -42,7 +39,7 @@ class Trainer {
              int64_t batch_size, const Scores& scores);
 
  private:
-  void reserve(const Model& model, int64_t batch_size, int shares);
+  void reserve(const Model& model, int64_t entries, int shares);
 
   // One of each for every share.
   std::vector<Gradients> gradients_;

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "checks.h"
 #include "engine.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -18,19 +19,23 @@ namespace {
 using tf::errors::InvalidArgument;
 
 tf::Status one_value_a_row(tf::shape_inference::InferenceContext* context) {
-  const auto ids = context->input(0);
-  const auto rows = context->Rank(ids) == 2 ? context->Dim(ids, 0) : context->UnknownDim();
+  int ragged;
+  TF_RETURN_IF_ERROR(context->GetAttr("ragged_count", &ragged));
+  const auto by_row = context->input(ragged == 2 ? 3 : 0);  // the lengths or the ids
+  const auto rows = context->Rank(by_row) > 0 ? context->Dim(by_row, 0) : context->UnknownDim();
   for (int i = 0; i < context->num_outputs(); ++i) context->set_output(i, context->Vector(rows));
   return tf::OkStatus();
 }
 
-// `tables` is w alone for LR, and w and v otherwise.
+// `ragged` is the slots and the lengths, or nothing. `tables` is w alone for LR, else w and v.
 REGISTER_OP("CtrTerms")
     .Input("ids: int32")
     .Input("values: float")
+    .Input("ragged: ragged_count * int32")
     .Input("tables: table_count * resource")
     .Output("linear: float")
     .Output("interaction: float")
+    .Attr("ragged_count: int >= 0")
     .Attr("table_count: int >= 1")
     .Attr("kind: {'lr', 'fm', 'ffm'}")
     .Attr("slot_fields: list(int) >= 1")
@@ -41,6 +46,7 @@ REGISTER_OP("CtrTerms")
 REGISTER_OP("CtrAdagradSteps")
     .Input("ids: int32")
     .Input("values: float")
+    .Input("ragged: ragged_count * int32")
     .Input("labels: float")
     .Input("weights: float")
     .Input("linear_rate: float")
@@ -53,6 +59,7 @@ REGISTER_OP("CtrAdagradSteps")
     .Output("linear: float")
     .Output("interaction: float")
     .Output("logits: float")
+    .Attr("ragged_count: int >= 0")
     .Attr("table_count: int >= 1")
     .Attr("kind: {'lr', 'fm', 'ffm'}")
     .Attr("slot_fields: list(int) >= 1")
@@ -91,7 +98,7 @@ class ModelOp : public tf::OpKernel {
   }
 
  protected:
-  enum Input { kIds, kValues };
+  enum Input { kIds, kValues, kSlots, kLengths };
   enum Table { kW, kV };
 
   virtual tf::Status run(tf::OpKernelContext* context) = 0;
@@ -118,21 +125,59 @@ class ModelOp : public tf::OpKernel {
     return tf::OkStatus();
   }
 
-  static tf::Status read_rows(tf::OpKernelContext* context, const Model& model, Rows& rows) {
+  // Ragged rows point into `starts`.
+  tf::Status read_rows(tf::OpKernelContext* context, const Model& model,
+                       std::vector<int64_t>& starts, Rows& rows) const {
     const tf::Tensor& ids = context->input(kIds);
-    const tf::Tensor& values = context->input(kValues);
-    if (ids.dims() != 2 || ids.dim_size(1) != model.slots) {
-      return InvalidArgument("ids has shape ", ids.shape().DebugString(), ", expected [B,",
-                             model.slots, "]");
-    }
-    TF_RETURN_IF_ERROR(expect_shape("values", values.shape(), ids.shape()));
-    rows.count = ids.dim_size(0);
     rows.ids = data<int32_t>(ids);
-    rows.values = data<float>(values);
+    rows.values = data<float>(context->input(kValues));
+    TF_RETURN_IF_ERROR(ragged_ ? read_ragged_shape(context, model, starts, rows)
+                               : read_padded_shape(context, model, rows));
     const int64_t bad = find_bad_id(rows.ids, ids.NumElements(), model.ids);
     if (bad < 0) return tf::OkStatus();
-    return InvalidArgument("ids[", bad / model.slots, ",", bad % model.slots, "] = ", rows.ids[bad],
-                           " is not in [0, ", model.ids, ")");
+    const std::string place = ragged_
+                                  ? std::to_string(bad)
+                                  : tf::strings::StrCat(bad / model.slots, ",", bad % model.slots);
+    return InvalidArgument("ids[", place, "] = ", rows.ids[bad], " is not in [0, ", model.ids, ")");
+  }
+
+  static tf::Status read_padded_shape(tf::OpKernelContext* context, const Model& model,
+                                      Rows& rows) {
+    const tf::TensorShape& ids = context->input(kIds).shape();
+    const tf::TensorShape& values = context->input(kValues).shape();
+    if (ids.dims() != 2 || ids.dim_size(1) != model.slots) {
+      return InvalidArgument("ids has shape ", ids.DebugString(), ", expected [B,", model.slots,
+                             "]");
+    }
+    rows.count = ids.dim_size(0);
+    rows.length = model.slots;
+    rows.same_values = values.dims() == 1;
+    return expect_shape("values", values, rows.same_values ? tf::TensorShape{model.slots} : ids);
+  }
+
+  static tf::Status read_ragged_shape(tf::OpKernelContext* context, const Model& model,
+                                      std::vector<int64_t>& starts, Rows& rows) {
+    const tf::Tensor& lengths = context->input(kLengths);
+    rows.count = lengths.NumElements();
+    TF_RETURN_IF_ERROR(expect_shape("lengths", lengths.shape(), {rows.count}));
+    const int32_t* length = data<int32_t>(lengths);
+    starts.assign(rows.count + 1, 0);
+    for (int64_t r = 0; r < rows.count; ++r) {
+      if (length[r] < 0) return InvalidArgument("lengths[", r, "] = ", length[r], " is negative");
+      starts[r + 1] = starts[r] + length[r];
+    }
+    const tf::TensorShape& ids = context->input(kIds).shape();
+    if (ids.dims() != 1 || ids.dim_size(0) != starts.back()) {
+      return InvalidArgument("ids has shape ", ids.DebugString(), ", but lengths add up to ",
+                             starts.back());
+    }
+    TF_RETURN_IF_ERROR(expect_shape("values", context->input(kValues).shape(), ids));
+    TF_RETURN_IF_ERROR(expect_shape("slots", context->input(kSlots).shape(), ids));
+    rows.starts = starts.data();
+    rows.slots = data<int32_t>(context->input(kSlots));
+    const int64_t bad = find_bad_slots(rows, model.slots);
+    if (bad < 0) return tf::OkStatus();
+    return InvalidArgument("the slots of row ", bad, " do not rise within [0, ", model.slots, ")");
   }
 
   static tf::Status allocate_scores(tf::OpKernelContext* context, const Rows& rows,
@@ -151,12 +196,14 @@ class ModelOp : public tf::OpKernel {
     return {make_worker_, threads_, [pool](auto work) { pool->Schedule(std::move(work)); }};
   }
 
+  int after_rows(int input) const { return (ragged_ ? kLengths : kValues) + 1 + input; }
   int table_count() const { return kind_ == Kind::kLr ? 1 : 2; }
 
  private:
   tf::Status read_attributes(tf::OpKernelConstruction* context) {
     std::string kind, wanted_set;
-    int tables;
+    int ragged, tables;
+    TF_RETURN_IF_ERROR(context->GetAttr("ragged_count", &ragged));
     TF_RETURN_IF_ERROR(context->GetAttr("kind", &kind));
     TF_RETURN_IF_ERROR(context->GetAttr("table_count", &tables));
     TF_RETURN_IF_ERROR(context->GetAttr("slot_fields", &slot_fields_));
@@ -164,6 +211,8 @@ class ModelOp : public tf::OpKernel {
     TF_RETURN_IF_ERROR(context->GetAttr("instruction_set", &wanted_set));
 
     kind_ = kind == "lr" ? Kind::kLr : kind == "fm" ? Kind::kFm : Kind::kFfm;
+    ragged_ = ragged > 0;
+    if (ragged_ && ragged != 2) return InvalidArgument("ragged rows need both slots and lengths");
     if (tables != table_count()) {
       return InvalidArgument(kind, kind_ == Kind::kLr ? " takes w but no v" : " takes w and v");
     }
@@ -182,6 +231,7 @@ class ModelOp : public tf::OpKernel {
   }
 
   Kind kind_;
+  bool ragged_;
   std::vector<int32_t> slot_fields_;
   int threads_;
   MakeWorker make_worker_;
@@ -192,16 +242,15 @@ class TermsOp final : public ModelOp {
   using ModelOp::ModelOp;
 
  private:
-  static constexpr int kFirstVariable = kValues + 1;
-
   tf::Status run(tf::OpKernelContext* context) override {
     LockedVariables variables;
     Model model{};
     Rows rows{};
+    std::vector<int64_t> starts;
     Scores scores{};
-    TF_RETURN_IF_ERROR(variables.lock(context, kFirstVariable, LockedVariables::kRead));
+    TF_RETURN_IF_ERROR(variables.lock(context, after_rows(0), LockedVariables::kRead));
     TF_RETURN_IF_ERROR(read_model(variables, model));
-    TF_RETURN_IF_ERROR(read_rows(context, model, rows));
+    TF_RETURN_IF_ERROR(read_rows(context, model, starts, rows));
     TF_RETURN_IF_ERROR(allocate_scores(context, rows, scores));
     score(machine(context), model, rows, scores);
     return tf::OkStatus();
@@ -215,7 +264,8 @@ class AdagradStepsOp final : public ModelOp {
   }
 
  private:
-  enum Input { kLabels = kValues + 1, kWeights, kLinearRate, kFactorRate, kFirstVariable };
+  // Positions among the inputs, after the rows.
+  enum Input { kLabels, kWeights, kLinearRate, kFactorRate, kFirstVariable };
 
   // Positions among the variables, after the tables.
   int accumulator(Table table) const { return table_count() + table; }
@@ -228,18 +278,20 @@ class AdagradStepsOp final : public ModelOp {
     LockedVariables variables;
     Model model{};
     Rows rows{};
+    std::vector<int64_t> starts;
     Scores scores{};
-    TF_RETURN_IF_ERROR(variables.lock(context, kFirstVariable, LockedVariables::kWrite));
+    TF_RETURN_IF_ERROR(
+        variables.lock(context, after_rows(kFirstVariable), LockedVariables::kWrite));
     TF_RETURN_IF_ERROR(read_model(variables, model));
-    TF_RETURN_IF_ERROR(read_rows(context, model, rows));
+    TF_RETURN_IF_ERROR(read_rows(context, model, starts, rows));
     TF_RETURN_IF_ERROR(check_shapes(context, variables, model, rows));
     TF_RETURN_IF_ERROR(allocate_scores(context, rows, scores));
 
-    rows.labels = data<float>(context->input(kLabels));
-    rows.weights = data<float>(context->input(kWeights));
+    rows.labels = data<float>(context->input(after_rows(kLabels)));
+    rows.weights = data<float>(context->input(after_rows(kWeights)));
     Adagrad adagrad{};
-    adagrad.linear_rate = *data<float>(context->input(kLinearRate));
-    adagrad.factor_rate = *data<float>(context->input(kFactorRate));
+    adagrad.linear_rate = *data<float>(context->input(after_rows(kLinearRate)));
+    adagrad.factor_rate = *data<float>(context->input(after_rows(kFactorRate)));
     adagrad.penalties = variables.read(penalties());
     model.bias = variables.write(bias());
     adagrad.bias_accumulator = variables.write(bias_accumulator());
@@ -255,7 +307,7 @@ class AdagradStepsOp final : public ModelOp {
 
   tf::Status check_shapes(tf::OpKernelContext* context, const LockedVariables& variables,
                           const Model& model, const Rows& rows) const {
-    const auto input = [&](int index) { return context->input(index).shape(); };
+    const auto input = [&](int index) { return context->input(after_rows(index)).shape(); };
     const auto variable = [&](int index) { return variables.shape(index); };
     TF_RETURN_IF_ERROR(expect_shape("labels", input(kLabels), {rows.count}));
     TF_RETURN_IF_ERROR(expect_shape("weights", input(kWeights), {rows.count}));

@@ -42,6 +42,8 @@ inline Vec inverse_sqrt(Vec x) {
 
 }  // namespace
 
-std::unique_ptr<Worker> make_portable_worker(const Model& model) { return make_worker(model); }
+std::unique_ptr<Worker> make_portable_worker(const Model& model, const Rows& rows) {
+  return make_worker(model, rows);
+}
 
 }  // namespace ctr

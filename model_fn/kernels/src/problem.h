@@ -1,6 +1,6 @@
 // What the kernels read and write, as plain pointers into memory that the caller owns.
 //
-// B rows, S slots a row, N ids, F fields, K factors.
+// B rows, S slots a row, E entries in all rows, N ids, F fields, K factors.
 #pragma once
 
 #include <cstdint>
@@ -9,12 +9,20 @@ namespace ctr {
 
 enum class Kind { kLr, kFm, kFfm };
 
+// Rows are ragged, with an entry for only some slots, or else all S entries long.
 struct Rows {
   int64_t count;
-  const int32_t* ids;   // [B, S], each in [0, N)
-  const float* values;  // [B, S]; 0 marks padding
-  const float* labels;  // [B], for training only
+  const int32_t* ids;     // [E], each in [0, N)
+  const float* values;    // [E]; 0 marks padding
+  int64_t length;         // S, unless ragged
+  bool same_values;       // whether `values` is [S], and serves every row; never if ragged
+  const int64_t* starts;  // [B + 1], or null unless ragged
+  const int32_t* slots;   // [E], rising within a row, or null unless ragged
+  const float* labels;    // [B], for training only
   const float* weights;
+
+  // The position of a row's first entry.
+  int64_t start(int64_t row) const { return starts ? starts[row] : row * length; }
 };
 
 struct Model {

@@ -10,28 +10,28 @@
 
 namespace ctr {
 
-// Does one share of the work on one model. No method allocates or throws.
+// Does one share of the work on one model and its rows. No method allocates or throws.
 class alignas(kLineBytes) Worker {
  public:
   virtual ~Worker() = default;
 
-  virtual void score(const Rows& rows, Range range, const Scores& scores) = 0;
+  virtual void score(Range range, const Scores& scores) = 0;
 
   // Scores `range`, this share's part of `batch`, and replaces the contents of `gradients`.
   // It may already update ids that no other share has.
-  virtual void accumulate(const Adagrad& adagrad, const Rows& rows, Range batch, Range range,
-                          const Scores& scores, Gradients& gradients, Timeline& timeline) = 0;
+  virtual void accumulate(const Adagrad& adagrad, Range batch, Range range, const Scores& scores,
+                          Gradients& gradients, Timeline& timeline) = 0;
 
   // Totals every share's gradients for the ids that this share owns, and updates those ids.
   virtual void update(const Adagrad& adagrad, std::vector<Gradients>& gradients, int share) = 0;
 };
 
-using MakeWorker = std::unique_ptr<Worker> (*)(const Model&);
+using MakeWorker = std::unique_ptr<Worker> (*)(const Model&, const Rows&);
 
-std::unique_ptr<Worker> make_portable_worker(const Model& model);
+std::unique_ptr<Worker> make_portable_worker(const Model& model, const Rows& rows);
 #ifdef __x86_64__
-std::unique_ptr<Worker> make_avx2_worker(const Model& model);
-std::unique_ptr<Worker> make_avx512_worker(const Model& model);
+std::unique_ptr<Worker> make_avx2_worker(const Model& model, const Rows& rows);
+std::unique_ptr<Worker> make_avx512_worker(const Model& model, const Rows& rows);
 #endif
 
 }  // namespace ctr

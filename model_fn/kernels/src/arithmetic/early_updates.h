@@ -12,8 +12,8 @@
 class EarlyUpdates {
  public:
   // `range` is this share's part of `batch`.
-  EarlyUpdates(const Model& model, const Adagrad& adagrad, RowReader& reader, const Rows& rows,
-               Range batch, Range range, Timeline& timeline)
+  EarlyUpdates(const Model& model, const Adagrad& adagrad, RowReader& reader, Range batch,
+               Range range, Timeline& timeline)
       : model_(model), adagrad_(adagrad) {
     bool* const marks = timeline.marks.data();
 
@@ -21,7 +21,7 @@ class EarlyUpdates {
     Event* arrival = timeline.arrivals.data();
     arrival_to_fetch_ = arrival;
     for (int64_t r = range.begin; r < range.end; ++r) {
-      for (const int32_t id : reader.read(rows, r)) {
+      for (const int32_t id : reader.read(r)) {
         *arrival = {id, static_cast<uint32_t>(r - range.begin)};
         arrival += !std::exchange(marks[id], true);
       }
@@ -31,7 +31,7 @@ class EarlyUpdates {
     // The ids of other shares lose their mark, so they never depart.
     for (const Range others : {Range{batch.begin, range.begin}, Range{range.end, batch.end}}) {
       for (int64_t r = others.begin; r < others.end; ++r) {
-        for (const int32_t id : reader.read(rows, r)) marks[id] = false;
+        for (const int32_t id : reader.read(r)) marks[id] = false;
       }
     }
 
@@ -39,7 +39,7 @@ class EarlyUpdates {
     Event* departure = timeline.departures.data();
     *departure++ = kEnd;
     for (int64_t r = range.end - 1; r >= range.begin; --r) {
-      for (const int32_t id : reader.read(rows, r)) {
+      for (const int32_t id : reader.read(r)) {
         *departure = {id, static_cast<uint32_t>(r - range.begin)};
         departure += std::exchange(marks[id], false);
       }
@@ -89,7 +89,7 @@ class EarlyUpdates {
 
 // Leaves every id to the update phase. For short rows of v, planning costs more than it saves.
 struct NoEarlyUpdates {
-  NoEarlyUpdates(const Model&, const Adagrad&, RowReader&, const Rows&, Range, Range, Timeline&) {}
+  NoEarlyUpdates(const Model&, const Adagrad&, RowReader&, Range, Range, Timeline&) {}
   void prefetch_some(const Gradients::Writer&) {}
   void finish_row(Gradients::Writer&) {}
 };

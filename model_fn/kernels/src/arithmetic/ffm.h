@@ -18,6 +18,7 @@ class Ffm {
 
   explicit Ffm(const Model& model)
       : v_(model.v),
+        slot_fields_(model.slot_fields),
         width_(model.width),
         stride_(round_up(width_, kLineFloats)),
         field_count_(model.fields()),
@@ -54,7 +55,7 @@ class Ffm {
     const float* mirror = mirror_.data();
     for (int64_t i = 0; i < row.size; ++i) {
       if (i % 4 == 0) meanwhile();
-      const int a = row.fields[i];
+      const int a = slot_fields_[row.slots[i]];
       const float x = row.values[i];
       const auto gradient = gradients.add_reusing(row.ids[i], linear_sums(x, slope, weight));
       add_scaled(gradient, slope * x, mirror + a * stride, stride);
@@ -139,7 +140,7 @@ class Ffm {
     int64_t end = 0;
     for (int64_t a = 0, count = round_up(field_count_, kTile); a < count; ++a) {
       const int64_t begin = end;
-      while (end < row.size && row.fields[end] == a) ++end;
+      while (end < row.size && slot_fields_[row.slots[end]] == a) ++end;
       const int size = end - begin;
       if (size == 1) {
         fields_[a] = {v_ + row.ids[begin] * width_, row.values[begin], size};
@@ -180,6 +181,7 @@ class Ffm {
   }
 
   const float* const v_;
+  const int32_t* const slot_fields_;
   const int64_t width_;
   const int64_t stride_;
   const int64_t field_count_;

@@ -11,39 +11,40 @@
 template <typename Formula>
 class Passes final : public Worker {
  public:
-  explicit Passes(const Model& model) : model_(model), reader_(model), formula_(model) {}
+  Passes(const Model& model, const Rows& rows)
+      : model_(model), rows_(rows), reader_(model, rows), formula_(model) {}
 
-  [[gnu::flatten]] void score(const Rows& rows, Range range, const Scores& scores) override {
+  [[gnu::flatten]] void score(Range range, const Scores& scores) override {
     for (int64_t r = range.begin; r < range.end; ++r) {
-      reader_.prefetch_after(rows, r);
-      prefetch_after(rows, r);
-      const Row row = reader_.read(rows, r);
+      reader_.prefetch_after(r);
+      prefetch_after(r);
+      const Row row = reader_.read(r);
       scores.linear[r] = linear_term(model_.w, row);
       scores.interaction[r] = formula_.template interaction<false>(row, [] {});
     }
   }
 
   // Each row goes forward and then straight back, while its vectors are still in the cache.
-  [[gnu::flatten]] void accumulate(const Adagrad& adagrad, const Rows& rows, Range batch,
-                                   Range range, const Scores& scores, Gradients& gradients,
+  [[gnu::flatten]] void accumulate(const Adagrad& adagrad, Range batch, Range range,
+                                   const Scores& scores, Gradients& gradients,
                                    Timeline& timeline) override {
     using Early = std::conditional_t<Formula::kUpdatesEarly, EarlyUpdates, NoEarlyUpdates>;
-    Early early(model_, adagrad, reader_, rows, batch, range, timeline);
+    Early early(model_, adagrad, reader_, batch, range, timeline);
     gradients.clear();
     Gradients::Writer writer = gradients.open();
     const auto meanwhile = [&] { early.prefetch_some(writer); };
     const float bias = *model_.bias;
     double bias_gradient = 0;
     for (int64_t r = range.begin; r < range.end; ++r) {
-      reader_.prefetch_after(rows, r);
-      if (!Formula::kUpdatesEarly) prefetch_after(rows, r, writer.entry_of);
-      const Row row = reader_.read(rows, r);
+      reader_.prefetch_after(r);
+      if (!Formula::kUpdatesEarly) prefetch_after(r, writer.entry_of);
+      const Row row = reader_.read(r);
       scores.linear[r] = linear_term(model_.w, row);
       scores.interaction[r] = formula_.template interaction<true>(row, meanwhile);
       const float logit = scores.logits[r] = bias + scores.linear[r] + scores.interaction[r];
-      const float slope = rows.weights[r] * (1 / (1 + std::exp(-logit)) - rows.labels[r]);
+      const float slope = rows_.weights[r] * (1 / (1 + std::exp(-logit)) - rows_.labels[r]);
       bias_gradient += slope;
-      formula_.add_gradients(row, slope, rows.weights[r], writer, meanwhile);
+      formula_.add_gradients(row, slope, rows_.weights[r], writer, meanwhile);
       early.finish_row(writer);
     }
     gradients.close(writer);
@@ -57,9 +58,9 @@ class Passes final : public Worker {
  private:
   // Starts on the weights of a row that comes soon, and on its entries if there are any.
   // For LR the processor gets there as early by itself.
-  void prefetch_after(const Rows& rows, int64_t r, const int32_t* entry_of = nullptr) {
-    if (model_.width == 0 || r + 2 >= rows.count) return;
-    for (const int64_t id : reader_.read(rows, r + 2)) {
+  void prefetch_after(int64_t r, const int32_t* entry_of = nullptr) {
+    if (model_.width == 0 || r + 2 >= rows_.count) return;
+    for (const int64_t id : reader_.read(r + 2)) {
       if (entry_of) __builtin_prefetch(entry_of + id);
       __builtin_prefetch(model_.w + id);
       __builtin_prefetch(model_.v + id * model_.width);
@@ -68,26 +69,28 @@ class Passes final : public Worker {
   }
 
   const Model model_;
+  const Rows rows_;
   RowReader reader_;
   Formula formula_;
 };
 
 template <typename Formula>
-std::unique_ptr<Worker> make_passes(const Model& model) {
-  return std::unique_ptr<Worker>(new Passes<Formula>(model));
+std::unique_ptr<Worker> make_passes(const Model& model, const Rows& rows) {
+  return std::unique_ptr<Worker>(new Passes<Formula>(model, rows));
 }
 
 // Takes the largest tile that K allows.
 template <int kTile = kLanes / 4>
-std::unique_ptr<Worker> make_ffm_passes(const Model& model) {
+std::unique_ptr<Worker> make_ffm_passes(const Model& model, const Rows& rows) {
   if constexpr (kTile > 1) {
-    if (model.width / model.fields() != kLanes / kTile) return make_ffm_passes<kTile / 2>(model);
+    if (model.width / model.fields() != kLanes / kTile)
+      return make_ffm_passes<kTile / 2>(model, rows);
   }
-  return make_passes<Ffm<kTile>>(model);
+  return make_passes<Ffm<kTile>>(model, rows);
 }
 
-inline std::unique_ptr<Worker> make_worker(const Model& model) {
-  if (model.kind == Kind::kLr) return make_passes<Lr>(model);
-  if (model.kind == Kind::kFfm) return make_ffm_passes(model);
-  return model.width <= kLanes ? make_passes<Fm<1>>(model) : make_passes<Fm<0>>(model);
+inline std::unique_ptr<Worker> make_worker(const Model& model, const Rows& rows) {
+  if (model.kind == Kind::kLr) return make_passes<Lr>(model, rows);
+  if (model.kind == Kind::kFfm) return make_ffm_passes(model, rows);
+  return model.width <= kLanes ? make_passes<Fm<1>>(model, rows) : make_passes<Fm<0>>(model, rows);
 }
