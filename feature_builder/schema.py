@@ -69,6 +69,7 @@ class Field(BaseModel, frozen=True):
     sources: tuple[str, ...]  # its column; for a cross, other fields
     size: int  # its local ids, MISSING and RARE among them
     slots: int = 1
+    usual_padding: int = 0  # the slots that a list of the mean length leaves unused
     scale: float = 1.0  # multiplies its values
     edges: tuple[float, ...] = ()
     center: float = 0.0
@@ -109,10 +110,16 @@ class Layout:
     # Each group holds aligned histories, with the field whose earlier values each one lists.
     histories: tuple[dict[str, str], ...] = ()
     shared_runs: tuple[tuple[int, int, int], ...] = ()  # (a history's id, its column's, how many)
+    usual_padding: int = 0  # the slots that lists of their mean lengths leave unused
 
     @property
     def size(self) -> int:
         return len(self.counts)
+
+    @property
+    def entries(self) -> int:
+        """The slots that a usual row fills, which are what it costs."""
+        return len(self.slot_fields) - self.usual_padding
 
     @property
     def field_count(self) -> int:
@@ -165,7 +172,8 @@ class Schema:
         vectors = tuple(map(names.index, self.vector_fields))
         histories = tuple({c.name: str(c.history_of) for c in group} for group in self.histories)
         known = slot_fields, self.counts, self.clicks / self.rows, leaf_ids, names, padding_ids
-        return Layout(*known, vectors, histories, self._shared_runs())
+        unused = sum(field.usual_padding for field in self.fields)
+        return Layout(*known, vectors, histories, self._shared_runs(), unused)
 
     @functools.cached_property
     def histories(self) -> list[list[Column]]:

@@ -189,12 +189,14 @@ def frequent_tokens(counts: Counts, wishes: FeatureOptions, min_count: int) -> p
 def _categorical_field(column: Column, counts: Counts, size: int, hashed: bool = False) -> Field:
     # A long list, or one of large values, weighs as much as a single category.
     mean_square = counts.square_sum / counts.filled if counts.square_sum else 1.0
+    usual_length = math.ceil(counts.entries / counts.filled) if counts.entries else 1
     return Field(
         name=column.name,
         encoding="hash" if hashed else "vocabulary",
         sources=(column.name,),
         size=FIRST_VALUE + size,
         slots=column.slots,
+        usual_padding=max(column.slots - usual_length, 0),
         scale=1 / math.sqrt(mean_square),
     )
 

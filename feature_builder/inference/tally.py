@@ -48,6 +48,7 @@ class Counts:
     square_sum: float  # of its features' values, over all rows
     vectors: VectorCounts | None = None  # if it may hold vectors; if it surely does, no tokens
     lengths_checksum: int = 0  # equal for two lists that are equally long in every row
+    entries: float = 0.0  # the weight of all of its tokens, also those left out of the sample
 
     def joined(self, others: Sequence["Counts"]) -> "Counts":
         """Count other columns' tokens as if they were this one's."""
@@ -91,7 +92,7 @@ class Tally:
         self._storage: Storage = "cell"
         self._longest: int | None = None
         self._has_values, self._lengths_checksum = False, 0
-        self._filled = self._square_sum = 0.0
+        self._filled = self._square_sum = self._entries = 0.0
 
     def add_column(
         self, name: str, columns: dict[str, pa.Array], weights: np.ndarray, clicks: np.ndarray
@@ -163,9 +164,11 @@ class Tally:
             square_sum=self._square_sum,
             vectors=self._vectors.counts() if self._vectors else None,
             lengths_checksum=self._lengths_checksum,
+            entries=self._entries,
         )
 
     def _add_shape(self, cells: Cells, weights: np.ndarray, entries: float) -> None:
+        self._entries += entries
         if cells.lengths is None:
             self._filled += entries
         else:
