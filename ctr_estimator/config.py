@@ -173,7 +173,9 @@ class Config(Preparing, Publishing, frozen=True):
     kernel: Annotated[Literal["auto", "fused", "stock"], _AnyCase] = _option(
         "Train with the C++ ops or TensorFlow's own.", "auto"
     )
-    threads: int | None = _option("By default, every core, up to 16.", ge=1, le=256)
+    threads: int | None = _option(
+        "By default, every core that the CPU quota allows, up to 16.", ge=1, le=256
+    )
     cluster_timeout: float = _option(
         "With TF_CONFIG: the seconds to wait for a task to arrive, or for a lost chief or ps.",
         600,

@@ -1,9 +1,8 @@
 """The memory that a model needs, known before any of it is allocated."""
 
-from pathlib import Path
-
 import psutil
 
+from ctr_estimator import container
 from feature_builder.errors import InputError
 from feature_builder.schema import Layout
 from model_fn.registry import ModelSpec, spec_of
@@ -11,7 +10,6 @@ from model_fn.settings import Settings
 
 _OPTIMIZER_TABLES = {"adagrad": 1, "per-coordinate": 1, "ftrl": 2, "adam": 2}
 _BATCH_COPIES = 8  # of its widest tensor, through the forward and backward passes
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def cells_per_row(spec: ModelSpec, layout: Layout, settings: Settings) -> int:
@@ -33,9 +31,7 @@ def memory_needed(model: str, layout: Layout, settings: Settings) -> int:
 
 
 def memory_at_hand() -> int:
-    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else ""
-    available = psutil.virtual_memory().available
-    return min(available, int(limit)) if limit.isdecimal() else available
+    return min([psutil.virtual_memory().available, *container.free_memory()])
 
 
 def fits_in_memory(model: str, layout: Layout, settings: Settings) -> bool:

@@ -7,22 +7,55 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+from ctr_estimator import container
 from feature_builder.errors import InputError
 
 # ONNX Runtime's official builds report their use to Microsoft, unless told not to before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
+# TensorFlow and OpenMP count the host's cores. Arrow and BLAS go by OpenMP's variable too.
+_TENSORFLOW_POOLS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
+_OTHER_POOLS = "OMP_NUM_THREADS"
+
+
 def default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, 16)
+    return min(container.cpus(), 16)
+
+
+def follow_cpu_quota() -> None:
+    """Size the thread pools of the libraries that have yet to load, unless the user has."""
+    for name in (*_TENSORFLOW_POOLS, _OTHER_POOLS):
+        os.environ.setdefault(name, str(container.cpus()))
 
 
 def limit_threads(threads: int | None) -> None:
     if threads:
-        os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["OMP_NUM_THREADS"] = str(threads)
+        os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ[_OTHER_POOLS] = str(threads)
+
+
+@contextmanager
+def within_cpu_quota() -> Iterator[None]:
+    """Follow the quota for one call in someone else's process, and then undo what can be undone.
+
+    TensorFlow sizes its pools when it first runs, and has no way to change them later.
+    """
+    import pyarrow as pa
+    from threadpoolctl import threadpool_limits
+
+    with ExitStack() as undo:
+        # They are set if the caller has chosen, and while another call is under way.
+        if any(container.cpu_quotas()) and os.environ.keys().isdisjoint(_TENSORFLOW_POOLS):
+            threads = min(container.cpus(), pa.cpu_count())
+            for name in _TENSORFLOW_POOLS:
+                os.environ[name] = str(container.cpus())
+                undo.callback(os.environ.pop, name, None)
+            undo.callback(pa.set_cpu_count, pa.cpu_count())
+            pa.set_cpu_count(threads)
+            undo.enter_context(threadpool_limits(threads))
+        yield
 
 
 @contextmanager

@@ -81,6 +81,7 @@ class CTRModel(ClassifierMixin, BaseEstimator):
 
     @classmethod
     @runtime.quietly()
+    @runtime.within_cpu_quota()
     def load(cls, model_dir: FilePath) -> Self:
         """Open the run directory of `fit` or of `train`."""
         config = RunDir.open(Path(model_dir)).state.config
@@ -97,6 +98,7 @@ class CTRModel(ClassifierMixin, BaseEstimator):
 
     @_also_x_and_y
     @runtime.quietly()
+    @runtime.within_cpu_quota()
     def fit(
         self,
         frame: Any,
@@ -135,6 +137,7 @@ class CTRModel(ClassifierMixin, BaseEstimator):
 
     @_also_x_and_y
     @runtime.quietly()
+    @runtime.within_cpu_quota()
     def predict_proba(self, frame: Any) -> np.ndarray:
         """Return [rows, 2]: the probability of no click, and that of a click, as in `classes_`."""
         fitted = self._require_fitted()
@@ -158,6 +161,7 @@ class CTRModel(ClassifierMixin, BaseEstimator):
 
     @_also_x_and_y
     @runtime.quietly()
+    @runtime.within_cpu_quota()
     def evaluate(self, frame: Any, label: Any = None, *, sample_weight: Any = None) -> Metrics:
         """Return the metrics of `eval --json`. The label is by default the column of training."""
         fitted = self._require_fitted()
@@ -176,6 +180,7 @@ class CTRModel(ClassifierMixin, BaseEstimator):
         return metrics
 
     @runtime.quietly()
+    @runtime.within_cpu_quota()
     def export(self, output: FilePath | None = None, *, onnx: bool | None = None) -> Path:
         """Write the next numbered SavedModel under `output`, by default in the run directory."""
         forks.check_tensorflow_can_run()

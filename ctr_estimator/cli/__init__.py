@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import typer
 
+from ctr_estimator import runtime
 from ctr_estimator.console import Console
 from ctr_estimator.signals import Interrupted, interrupt, resend_lost_signal
 from feature_builder.errors import InputError
@@ -43,6 +44,7 @@ def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, interrupt)
     sys.unraisablehook = resend_lost_signal
+    runtime.follow_cpu_quota()
     status = run(sys.argv[1:])
     gc.freeze()  # or Python spends a second collecting TensorFlow's modules on its way out
     sys.exit(status)

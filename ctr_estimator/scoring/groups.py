@@ -14,6 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ctr_estimator import runtime
+
 _DEEPEST_TIE = 10_000  # a first click any further down has a reciprocal rank under 1e-4
 _DIGITS = 12  # DuckDB's threads add in any order, and their rounding must not choose an epoch
 
@@ -94,6 +96,7 @@ class ScoredGroups:
         assert self._writer
         self._writer.close()
         limits: dict[str, Any] = {"memory_limit": "1GB", "temp_directory": self._folder}
+        limits["threads"] = runtime.default_threads()
         self._database = database = self._stack.enter_context(duckdb.connect(config=limits))
         database.read_parquet(f"{self._folder}/scored.parquet").create_view("scored")
         database.execute(_METRICS_BY_GROUP, {"entropy": entropy})

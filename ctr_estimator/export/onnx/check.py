@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import tensorflow as tf
 
+from ctr_estimator import runtime
 from ctr_estimator.export.onnx import file_in
 from ctr_estimator.export.onnx.rows import Request, decoded
 from ctr_estimator.run.version import Version
@@ -33,8 +34,10 @@ def check_scores(version: Version, saved_model: Path) -> None:
 
 
 def opened(model: Path | bytes) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = runtime.default_threads()
     try:
-        return onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no other class
         raise InputError(f"ONNX Runtime cannot run this model. Pass --no-onnx. {error}") from error
 
