@@ -36,6 +36,10 @@ class Damaged(InputError):
         )
 
 
+class Disagreement(Exception):
+    """Shares of a log were read in ways that do not fit together, so it must be read in order."""
+
+
 @contextmanager
 def stored(file: Path) -> Iterator[Path]:
     """Read a file that we wrote earlier. Libraries fail in many ways on one that is not whole."""

@@ -1,22 +1,24 @@
 """The first pass over a log: count every feature column's tokens in the training rows."""
 
-import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from feature_builder.errors import InputError, suggestion
+from feature_builder.errors import Disagreement, InputError, suggestion
 from feature_builder.inference.infer import default_min_count
 from feature_builder.inference.tally import Counts, Tally
+from feature_builder.inference.weights import Weights
 from feature_builder.options import SchemaOptions
 from feature_builder.parsing.cells import is_values_column
 from feature_builder.schema import Schema
+from input_fn.jobs import Job, OnRows, Team, scratch_in
 from input_fn.readers import match_names
 from input_fn.readers.text_lists import holds_lists, parsed_lists
+from input_fn.shares import agreed
 from input_fn.source import Block
 from input_fn.split import Part, Split
 
@@ -44,6 +46,9 @@ class Totals:
         self.train_clicked_lines += int(np.count_nonzero(part.train * part.labels))
         self.train_lines += int(np.count_nonzero(part.train))
 
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
 
 @dataclass(frozen=True)
 class Counted:
@@ -60,35 +65,22 @@ class Counted:
 
 
 def count_log(
-    split: Split,
+    shares: Sequence[Split],
     options: SchemaOptions,
     folder: Path,
-    *,
+    team: Team,
     threads: int,
-    on_rows: Callable[[int], None],
+    on_rows: OnRows,
 ) -> Counted:
-    totals, tallies, present = Totals(), dict[str, Tally](), dict[str, None]()
-    outer, is_listed = set[str](), dict[str, bool | None]()
-    with tempfile.TemporaryDirectory(dir=folder) as scratch, ThreadPoolExecutor(threads) as pool:
-        for part in split.training_log():
-            totals.add(part)
-            if not part.block.rows:
-                continue
-            present |= dict.fromkeys(part.block.columns)
-            outer |= part.block.outer
-            if not part.block.sparse:
-                options = _checked(options, present, part.block.path)
-            elif not part.block.case_sensitive:
-                options = _respelt(options, present)
-            names = _feature_columns(part.block, split, options)
-            columns = _with_parsed_lists(part.block, names, options, is_listed)
-            for name in names:
-                if name not in tallies:
-                    limit = TOKENS_IN_MEMORY // max(len(names), 8)
-                    tallies[name] = Tally(Path(scratch), limit, options.kind_of(name))
-            _add_part(part, columns, {name: tallies[name] for name in names}, pool)
-            on_rows(part.block.rows)
-        options = _checked(options, present, "the log")
+    """Count the consecutive shares of a log. Several may raise `Disagreement`."""
+    with scratch_in(folder) as scratch:
+        jobs = [_Count(share, options, threads, len(shares) > 1) for share in shares]
+        results = team.run(jobs, scratch, on_rows)
+        found = next(results)
+        for later in results:
+            found.absorb(later)
+        totals, tallies = found.totals, found.tallies
+        options = _checked(options, found.present, "the log")
         min_count = options.min_count or default_min_count(
             max(totals.train_rows, totals.train_lines),
             totals.train_clicks / (totals.train_rows or 1),
@@ -100,7 +92,65 @@ def count_log(
             )
             for name in list(tallies)
         }
-    return Counted(counts, totals, options, min_count, frozenset(outer))
+    return Counted(counts, totals, options, min_count, frozenset(found.outer))
+
+
+@dataclass
+class _Found:
+    """What some consecutive rows hold."""
+
+    totals: Totals = field(default_factory=Totals)
+    tallies: dict[str, Tally] = field(default_factory=dict)
+    present: dict[str, None] = field(default_factory=dict)  # all columns, in order
+    outer: set[str] = field(default_factory=set)
+    is_listed: dict[str, bool | None] = field(default_factory=dict)
+    ignores_case: bool = False
+
+    def absorb(self, later: "_Found") -> None:
+        spelt = match_names(self.present, later.present)
+        if later.ignores_case and any(name != own for name, own in spelt.items()):
+            raise Disagreement
+        self.is_listed = agreed([self.is_listed, later.is_listed])
+        self.totals += later.totals
+        self.present |= later.present
+        self.outer |= later.outer
+        for name, tally in later.tallies.items():
+            if self.tallies.setdefault(name, tally) is not tally:
+                self.tallies[name].absorb(name, tally)
+
+
+@dataclass(frozen=True)
+class _Count(Job[_Found]):
+    share: Split
+    options: SchemaOptions
+    threads: int
+    is_one_of_several: bool
+
+    def run(self, folder: Path, on_rows: OnRows) -> _Found:
+        found, options = _Found(), self.options
+        with ThreadPoolExecutor(self.threads) as pool:
+            for part in self.share.training_log():
+                found.totals.add(part)
+                if not (block := part.block).rows:
+                    continue
+                found.present |= dict.fromkeys(block.columns)
+                found.outer |= block.outer
+                found.ignores_case |= not block.case_sensitive
+                if not block.sparse:
+                    options = _checked(options, found.present, block.path)
+                elif not block.case_sensitive:
+                    options = _respelt(options, found.present)
+                names = _feature_columns(block, self.share, options)
+                columns = _with_parsed_lists(block, names, options, found.is_listed)
+                for name in names:
+                    if name not in found.tallies:
+                        limit = TOKENS_IN_MEMORY // max(len(names), 8)
+                        found.tallies[name] = Tally(folder, limit, options.kind_of(name))
+                _add_part(part, columns, {name: found.tallies[name] for name in names}, pool)
+                on_rows(block.rows)
+            if self.is_one_of_several:  # so that there is less to send, and to merge
+                list(pool.map(Tally.merge, found.tallies.values()))
+        return found
 
 
 def _with_parsed_lists(
@@ -119,10 +169,10 @@ def _with_parsed_lists(
 def _add_part(
     part: Part, columns: dict[str, pa.Array], tallies: dict[str, Tally], pool: ThreadPoolExecutor
 ) -> None:
-    clicks = part.train * part.labels
+    weights = Weights(part.train, part.train * part.labels, part.first_row)
 
     def add(name: str) -> None:
-        tallies[name].add_column(name, columns, part.train, clicks)
+        tallies[name].add_column(name, columns, weights)
 
     list(pool.map(add, tallies))
 

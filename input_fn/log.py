@@ -26,6 +26,7 @@ class Labelled:
     weights: np.ndarray  # [B]; 0 for a row that was skipped
     skipped: int
     groups: np.ndarray | None = None  # [B] keys, if the log names a column of groups
+    non_click: float | None = None  # 0 or -1, whichever the log has had so far
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ class Log:
             labels = rows.labels(negatives)
         groups = rows.groups(self.group) if self.group else None
         labels, weights = np.where(rows.bad, 0, labels), np.where(rows.bad, 0, weights)
-        return Labelled(block, labels, weights, block.skipped + int(rows.bad.sum()), groups)
+        skipped = block.skipped + int(rows.bad.sum())
+        return Labelled(block, labels, weights, skipped, groups, min(negatives, default=None))
 
 
 def column_of(block: Block, name: str, option: str) -> Cells:

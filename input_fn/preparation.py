@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from feature_builder.errors import InputError
+from feature_builder.errors import Disagreement, InputError
 from feature_builder.inference.infer import Inferred, infer_schema
 from feature_builder.inference.kinds import infer_kind
 from feature_builder.options import SchemaOptions
@@ -16,9 +16,11 @@ from feature_builder.profile import Profile
 from feature_builder.schema import Layout, Schema
 from feature_builder.trees.rows import Rows
 from input_fn.counting import Counted, Totals, count_log
+from input_fn.jobs import Team
 from input_fn.manifest import Manifest, Prepared
 from input_fn.readers import match_names
 from input_fn.records import Records, RecordWriter, id_counts, rows_per_shard, taken
+from input_fn.shares import divide
 from input_fn.split import Split
 from input_fn.survey import Survey
 
@@ -41,16 +43,26 @@ class Preparation:
     readers: int = 1  # the shards divide evenly among this many
     on_rows: Callable[[int], None] = lambda rows: None
     earlier: Profile | None = None  # for an update: that of the logs before this one
+    team: Team = dataclasses.field(default_factory=Team)
+    shares: Sequence[Split] = ()  # of the split, one for each of the team; see `divided`
 
     def run(self) -> Prepared:
         counted = self.count()
         return self.write(self.infer(counted), counted.totals)
 
+    def divided(self) -> "Preparation":
+        """Return this preparation with a share of the log for each machine of the team."""
+        shares = divide(self.split, self.team, self.folder, self.on_rows)
+        return dataclasses.replace(self, shares=shares)
+
     def count(self) -> Counted:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        return count_log(
-            self.split, self.options, self.folder, threads=self.threads, on_rows=self.on_rows
-        )
+        try:
+            return self._count(self.shares or [self.split])
+        except Disagreement:
+            return self._count([self.split])
+
+    def _count(self, shares: Sequence[Split]) -> Counted:
+        return count_log(shares, self.options, self.folder, self.team, self.threads, self.on_rows)
 
     def infer(self, counted: Counted, from_examples: bool = False) -> Inferred:
         totals, counts, options = counted.totals, dict(counted.counts), counted.options

@@ -10,6 +10,14 @@ from input_fn.files import LogFile
 
 
 @dataclass(frozen=True)
+class Portion:
+    """All of a log's files, or some consecutive ones."""
+
+    files: Sequence[tuple[LogFile, str]]  # each with its format
+    declared: Sequence[str]  # the columns that the files of the whole log declare
+
+
+@dataclass(frozen=True)
 class Source:
     """Where a log is, and how to read it."""
 
@@ -20,6 +28,7 @@ class Source:
     separators: Mapping[str, str] = field(default_factory=dict)  # text columns that hold lists
     keep: tuple[str, ...] = ()  # columns also wanted exactly as written
     skip_bad_rows: bool = False
+    portion: Portion | None = None  # to read in place of the whole log
 
     @property
     def description(self) -> str:

@@ -1,7 +1,7 @@
 """Decide which rows train and which validate."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,14 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feature_builder.errors import InputError
+from feature_builder.lots import uniform
 from feature_builder.parsing.numbers import parse_numbers, spells_missing
 from feature_builder.parsing.times import COMPACT, iso_text, parse_times
-from input_fn.groups import is_among, latest_groups
+from input_fn.groups import is_among
 from input_fn.log import Labelled, Log, column_of
 from input_fn.source import Block
+from input_fn.timeline import Cut, Stretch, cut_between_groups, cut_between_rows, sample_of
 
 _REPLAY_BYTES = 300 << 20  # a log this small is read once, and kept for the later passes
-_TIME_SAMPLE = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Part:
     labels: np.ndarray
     train: np.ndarray
     valid: np.ndarray
-    first_row: int
+    first_row: int  # its number in its own log
     skipped: int
     groups: np.ndarray | None = None
 
@@ -46,7 +47,7 @@ class Part:
         return 0 * self.labels, self.train * (1 - self.labels) * unlucky
 
     def _lots(self, seed: int) -> np.ndarray:
-        return _uniform(self.first_row + np.arange(self.block.rows), seed + 1)
+        return uniform(self.first_row + np.arange(self.block.rows), seed + 1)
 
 
 class Split:
@@ -70,23 +71,31 @@ class Split:
         window: tuple[float, float] | None = None,
     ) -> None:
         self._sample_rate, self._window = sample_rate, window
-        self.log, self.time, self._valid, self._seed = log, time, valid, seed
+        self.log, self.time, self.valid, self._seed = log, time, valid, seed
+        self._share = 0.0 if valid else share
+        self._first_rows: Sequence[int] = (0, 0)  # of both logs, if these are parts of longer ones
         self._replay: list[Labelled] | None = None
+        self._known_cut: Cut | None = None
         self._time_layout = time_format
         self._has_dates = self._has_other_numbers = False  # other than Unix seconds
-        self._share, self._cut = 0.0 if valid else share, np.inf
-        self.description = "Validating on --valid."
-        held = f'groups of "{log.group}"' if log.group else "rows"
-        if time and self._share and not window:
-            self._cut = (
-                self._cut_between_groups(time) if log.group else self._cut_between_rows(time)
-            )
-            shown = iso_text(np.array([self._cut]))[0] if self._has_dates else f"{self._cut:.15g}"
-            self.description = (
-                f'No --valid: holding out the latest {held}, "{time}" from {shown} on.'
-            )
-        elif self._share:
-            self.description = f"No --valid: holding out {share:.0%} of the {held} at random."
+
+    @property
+    def reads_times(self) -> bool:
+        return bool(self.time and (self._share or self._window))
+
+    @property
+    def holds_out_the_latest(self) -> bool:
+        return bool(self.time and self._share and not self._window)
+
+    @property
+    def description(self) -> str:
+        held = f'groups of "{self.log.group}"' if self.log.group else "rows"
+        if cut := self._cut():
+            shown = iso_text(np.array([cut.time]))[0] if self._has_dates else f"{cut.time:.15g}"
+            return f'No --valid: holding out the latest {held}, "{self.time}" from {shown} on.'
+        if self._share:
+            return f"No --valid: holding out {self._share:.0%} of the {held} at random."
+        return "Validating on --valid."
 
     def holding_out(self, share: float) -> "Split":
         """Return this split with a share of the rows held out at random."""
@@ -94,18 +103,26 @@ class Split:
         other._share = share
         return other
 
+    def narrowed(
+        self, log: Log, valid: Log | None = None, first_rows: Sequence[int] = (0, 0)
+    ) -> "Split":
+        """Return this split of some consecutive rows of its logs, the first so numbered."""
+        other = copy.copy(self)
+        other.log, other.valid, other._first_rows, other._replay = log, valid, first_rows, None
+        return other
+
     def training_log(self) -> Iterator[Part]:
-        first_row = 0
-        for rows in self._labelled():
+        first_row, cut = self._first_rows[0], self._cut()
+        for rows in self.labelled():
             weights = rows.weights
             if self._window:
                 positions = self.positions(rows.block, first_row)
                 weights = weights * ((self._window[0] <= positions) & (positions < self._window[1]))
-            valid = weights * self._held_out(rows, first_row)
+            valid = weights * self._held_out(rows, first_row, cut)
             train = weights - valid
             if self._sample_rate < 1:
                 numbers = first_row + np.arange(rows.block.rows)
-                lots = _uniform(numbers if rows.groups is None else rows.groups, self._seed + 2)
+                lots = uniform(numbers if rows.groups is None else rows.groups, self._seed + 2)
                 train *= lots < self._sample_rate
             yield Part(rows.block, rows.labels, train, valid, first_row, rows.skipped, rows.groups)
             first_row += rows.block.rows
@@ -118,11 +135,14 @@ class Split:
 
     def all_parts(self) -> Iterator[Part]:
         yield from self.training_log()
-        for rows in self._valid.labelled() if self._valid else ():
+        first_row = self._first_rows[1]
+        for rows in self.valid.labelled() if self.valid else ():
             train, valid = 0 * rows.weights, rows.weights
-            yield Part(rows.block, rows.labels, train, valid, 0, rows.skipped, rows.groups)
+            yield Part(rows.block, rows.labels, train, valid, first_row, rows.skipped, rows.groups)
+            first_row += rows.block.rows
 
-    def _labelled(self) -> Iterator[Labelled]:
+    def labelled(self) -> Iterator[Labelled]:
+        """Yield the training log's blocks before they are split."""
         if self._replay is not None:
             yield from self._replay
             return
@@ -134,62 +154,67 @@ class Split:
         self._replay = kept or None
 
     def _without_timeless(self, rows: Labelled) -> Labelled:
-        if not (self.time and self.log.source.skip_bad_rows and (self._share or self._window)):
+        if not (self.reads_times and self.log.source.skip_bad_rows):
             return rows
         bad = np.isnan(self.positions(rows.block, 0)) & (rows.weights > 0)
         return replace(rows, weights=rows.weights * ~bad, skipped=rows.skipped + int(bad.sum()))
 
-    def _held_out(self, rows: Labelled, first_row: int) -> np.ndarray:
+    def _held_out(self, rows: Labelled, first_row: int, cut: Cut | None) -> np.ndarray:
         block = rows.block
         if not self._share or not block.rows:
             return np.zeros(block.rows, bool)
-        if self.time and not self._window:
-            if rows.groups is not None:
-                return is_among(rows.groups, self._latest_groups)
-            return self._times(block, self.time) >= self._cut
+        if cut:
+            if rows.groups is not None and cut.groups is not None:
+                return is_among(rows.groups, cut.groups)
+            return self.positions(block, first_row) >= cut.time
         if rows.groups is not None:
-            return _uniform(rows.groups, self._seed) < self._share
+            return uniform(rows.groups, self._seed) < self._share
         # One row from each run of 1/share rows, so a sorted or tiny log is split evenly too.
         row = first_row + np.arange(block.rows)
         run = np.floor(row * self._share)
         first, last = np.ceil(run / self._share), np.ceil((run + 1) / self._share)
-        chosen = first + np.floor(_uniform(run, self._seed) * (last - first))
+        chosen = first + np.floor(uniform(run, self._seed) * (last - first))
         return row == np.where(run == 0, 1, chosen)
 
     def sample_of_positions(self) -> np.ndarray:
         """Return the `positions` of evenly spaced rows, in bounded memory, and the highest one."""
-        sample, stride, first_row, highest = np.zeros(0), 1, 0, -np.inf
-        for rows in self._labelled():
-            own = self.positions(rows.block, first_row)
-            spaced = own[-first_row % stride :: stride]
-            sample = np.concatenate([sample, spaced[~np.isnan(spaced)]])
-            first_row, highest = first_row + rows.block.rows, np.nanmax(own, initial=highest)
-            if len(sample) > _TIME_SAMPLE:
-                sample, stride = sample[::2], stride * 2
-        return sample if stride == 1 else np.append(sample, highest)
+        return sample_of(self._timeline())
 
-    def _cut_between_rows(self, name: str) -> float:
-        sample = self.sample_of_positions()
-        if not sample.size:
-            raise InputError(f'--time "{name}" holds no date or number. Name another column.')
-        later = sample[sample > sample.min()]
-        if not later.size:
-            raise InputError(f'--time "{name}" has one value, so no row is later. Pass --valid.')
-        return float(max(np.quantile(sample, 1 - self._share, method="higher"), later.min()))
+    def stretch(self, rows: Labelled, first_row: int = 0) -> Stretch:
+        groups = np.zeros(rows.block.rows, np.int64) if rows.groups is None else rows.groups
+        return Stretch(self.positions(rows.block, first_row), rows.weights > 0, groups)
 
-    def _cut_between_groups(self, name: str) -> float:
-        blocks = (
-            (rows.groups[rows.weights > 0], self.positions(rows.block, 0)[rows.weights > 0])
-            for rows in self._labelled()
-            if rows.groups is not None
-        )
-        self._latest_groups, cut = latest_groups(blocks, self._share)
-        if not self._latest_groups.size:
-            raise InputError(
-                f'no group of "{self.log.group}" starts later than the others by --time "{name}". '
-                "Name another column, or pass --valid."
+    @property
+    def time_habits(self) -> dict[str, object]:
+        """How the times so far were written."""
+        kind = "dates" if self._has_dates else "numbers" if self._has_other_numbers else None
+        return {"times": kind, "layout": self._time_layout}
+
+    def learn_time_layout(self) -> None:
+        """The first rows tell whether the day or the month comes first, where later ones do not."""
+        if self.reads_times:
+            next((stretch for stretch in self._timeline() if stretch.used.any()), None)
+
+    def learn(self, habits: dict[str, object], timeline: Iterable[Stretch]) -> None:
+        """Take what others have read in the log, and so save a pass over it."""
+        self._has_dates = habits.get("times") == "dates"
+        self._time_layout = str(habits["layout"]) if "layout" in habits else None
+        self._cut(timeline)
+
+    def _cut(self, timeline: Iterable[Stretch] | None = None) -> Cut | None:
+        if self.holds_out_the_latest and not self._known_cut:
+            known = (timeline or self._timeline(), self._share, str(self.time))
+            group = self.log.group
+            self._known_cut = (
+                cut_between_groups(*known, group) if group else cut_between_rows(*known)
             )
-        return cut
+        return self._known_cut
+
+    def _timeline(self) -> Iterator[Stretch]:
+        first_row = 0
+        for rows in self.labelled():
+            yield self.stretch(rows, first_row)
+            first_row += rows.block.rows
 
     def _times(self, block: Block, name: str) -> np.ndarray:
         cells = column_of(block, name, "--time")
@@ -218,11 +243,3 @@ class Split:
 def _are_unix_seconds(tokens: pa.Array, numbers: np.ndarray) -> bool:
     is_an_hour = pc.match_substring_regex(tokens[:-1], COMPACT["YYYYMMDDHH"][0])
     return 6e8 < np.nanmin(numbers) <= np.nanmax(numbers) < 4e9 and not pc.all(is_an_hour).as_py()
-
-
-def _uniform(numbers: np.ndarray, seed: int) -> np.ndarray:
-    """Hash row numbers or keys to [0, 1), so that a lot does not depend on how files divide."""
-    x = numbers.astype(np.uint64) + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    for shift, odd in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64's mixer
-        x = (x ^ (x >> np.uint64(shift))) * np.uint64(odd)
-    return (x >> np.uint64(11)) / 2.0**53

@@ -2,7 +2,6 @@
 
 import functools
 import tempfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from feature_builder.errors import InputError
+from feature_builder.errors import Disagreement, InputError
 from feature_builder.inference.vector_tally import VectorCounts, VectorTally
+from feature_builder.inference.weights import Weights
 from feature_builder.parsing.cells import (
     VALUES_SUFFIX,
     Cells,
@@ -89,14 +89,12 @@ class Tally:
         self._vectors = VectorTally(kind == "vector") if kind in (None, "vector") else None
         self._parts: list[pa.Table] = []
         self._spills: list[str] = []
-        self._storage: Storage = "cell"
+        self._storage: Storage | None = None
         self._longest: int | None = None
         self._has_values, self._lengths_checksum = False, 0
         self._filled = self._square_sum = self._entries = 0.0
 
-    def add_column(
-        self, name: str, columns: dict[str, pa.Array], weights: np.ndarray, clicks: np.ndarray
-    ) -> None:
+    def add_column(self, name: str, columns: dict[str, pa.Array], weights: Weights) -> None:
         """Count a block's column, as tokens or as vectors or, while that is open, as both."""
         array = columns[name]
         is_list = pa.types.is_list(array.type)
@@ -108,44 +106,60 @@ class Tally:
                 )
             self._vectors = None
         if self._vectors and (is_list or self._vectors.is_sure):
-            self._vectors.add(name, array, weights, clicks)
+            self._vectors.add(name, array, weights)
         if self._vectors and self._vectors.is_sure:
             # Spelling each float as a token would take far longer than the training.
-            self.add(missing_cells(len(array)), weights, clicks)
+            self.add(missing_cells(len(array)), weights)
             if is_list and len(array.values):
                 self._storage = storage_of(name, array.type.value_type)
             return
         if is_list:
-            lengths = pc.list_value_length(array).fill_null(0).to_numpy()[weights > 0]
-            self._lengths_checksum = zlib.crc32(lengths.tobytes(), self._lengths_checksum)
+            lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+            self._lengths_checksum += weights.checksum(lengths)
         cells = cells_of(name, columns)
         if self._vectors and not is_list:
-            self._vectors.add_single_values(np.count_nonzero(cells.filled & (weights > 0)))
-        self.add(cells, weights, clicks)
+            self._vectors.add_single_values(np.count_nonzero(cells.filled & weights.used))
+        self.add(cells, weights)
 
-    def add(self, cells: Cells, weights: np.ndarray, clicks: np.ndarray) -> None:
-        """Count a block. Rows of weight 0 leave no trace."""
+    def add(self, cells: Cells, weights: Weights) -> None:
         index = cells.index.astype(np.intp)
 
         def total(per_row: np.ndarray) -> np.ndarray:
             sums = np.bincount(index, cells.each_entry(per_row), len(cells.tokens))
             return sums.astype(float, copy=False)  # for a block with no entries they are integers
 
-        rows = total(weights)
-        light = (weights > 0) & (weights < 1)
-        seen = total(np.where(light, 1, weights)) if light.any() else rows
+        rows = total(weights.rows)
+        seen = rows if weights.seen is weights.rows else total(weights.seen)
         wanted = (rows > 0) & (pc.binary_length(cells.tokens).to_numpy() > 0)
         part = pa.table(
-            {"token": cells.tokens, "seen": seen, "rows": rows, "clicks": total(clicks)}
+            {"token": cells.tokens, "seen": seen, "rows": rows, "clicks": total(weights.clicks)}
         )
         self._parts.append(part.filter(wanted))
         self._storage = cells.storage if wanted.any() else self._storage
-        self._add_shape(cells, weights, float(rows[wanted].sum()))
-        if sum(map(len, self._parts)) > self._limit and len(self._merge()) > self._limit // 2:
-            self._spill()
+        self._add_shape(cells, weights.rows, float(rows[wanted].sum()))
+        self._keep_to_limit()
+
+    def absorb(self, name: str, later: "Tally") -> None:
+        """Take in the tally of the rows that follow. Its spills must stay where they are."""
+        if self._vectors and later._vectors:
+            self._vectors.absorb(name, later._vectors)
+        elif any(each._vectors and each._vectors.is_sure for each in (self, later)):
+            raise Disagreement
+        else:
+            self._vectors = None
+        self._parts += later._parts
+        self._spills += later._spills
+        self._storage = later._storage or self._storage
+        self._longest = max(self._longest or 0, later._longest or 0) or None
+        self._has_values |= later._has_values
+        self._lengths_checksum += later._lengths_checksum
+        self._filled += later._filled
+        self._square_sum += later._square_sum
+        self._entries += later._entries
+        self._keep_to_limit()
 
     def counts(self, min_count: int) -> Counts:
-        table = self._merge()
+        table = self.merge()
         distinct = len(table)
         if self._spills or distinct > SAMPLED_TOKENS:
             self._spill()
@@ -158,12 +172,12 @@ class Tally:
             clicks=table["clicks"].to_numpy(),
             distinct=distinct,
             filled=self._filled,
-            storage=self._storage,
+            storage=self._storage or "cell",
             longest=self._longest,
             has_values=self._has_values,
             square_sum=self._square_sum,
             vectors=self._vectors.counts() if self._vectors else None,
-            lengths_checksum=self._lengths_checksum,
+            lengths_checksum=self._lengths_checksum % 2**64,
             entries=self._entries,
         )
 
@@ -180,7 +194,12 @@ class Tally:
             self._has_values |= bool((cells.values != 1).any())
             self._square_sum += float(cells.each_entry(weights) @ cells.values.astype(float) ** 2)
 
-    def _merge(self) -> pa.Table:
+    def _keep_to_limit(self) -> None:
+        if sum(map(len, self._parts)) > self._limit and len(self.merge()) > self._limit // 2:
+            self._spill()
+
+    def merge(self) -> pa.Table:
+        """Total the counts that are in memory."""
         self._parts = [_merged(self._parts)]
         return self._parts[0]
 

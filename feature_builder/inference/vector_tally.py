@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from feature_builder.errors import InputError
+from feature_builder.errors import Disagreement, InputError
+from feature_builder.inference.weights import Weights
 from feature_builder.parsing.vectors import DECLARED_VECTOR, NumberLists
 
 MAX_ENTRIES = 4096
@@ -54,21 +55,20 @@ class VectorTally:
         self._has_fractions = self._is_ruled_out = self._is_confirmed = False
         self._filled, self._share = 0.0, 1.0
         self._held: list[_Held] = []
-        self._random = np.random.default_rng(0)
 
     @property
     def is_sure(self) -> bool:
         """Whether the column holds vectors, whatever comes later, and so needs no tokens."""
         return self._is_declared or self._is_confirmed
 
-    def add(self, name: str, array: pa.Array, weights: np.ndarray, clicks: np.ndarray) -> None:
+    def add(self, name: str, array: pa.Array, weights: Weights) -> None:
         if self._is_ruled_out:
             return
         lists = NumberLists.of(name, array, None)
         if lists.unreadable and not self.is_sure:
-            self._is_ruled_out, self._has_fractions, self._held = True, False, []
+            self._rule_out_as_text()
             return
-        used = (weights > 0) & (lists.lengths > 0)
+        used = weights.used & (lists.lengths > 0)
         lists = lists.taken(used)
         self._lengths.update(lists.lengths.tolist())
         if pa.types.is_list(array.type) and pa.types.is_floating(array.type.value_type):
@@ -76,14 +76,33 @@ class VectorTally:
             self._has_fractions |= is_marked or bool((lists.entries % 1 > 0).any())
         starts = np.cumsum(lists.lengths) - lists.lengths
         self._filled += float(
-            weights[used] @ np.logical_or.reduceat(~np.isnan(lists.entries), starts)
+            weights.rows[used] @ np.logical_or.reduceat(~np.isnan(lists.entries), starts)
         )
-        self._hold(_Held(lists, weights[used], clicks[used], self._random.random(len(starts))))
+        self._hold(_Held(lists, weights.rows[used], weights.clicks[used], weights.lots[used]))
         self._judge(name)
 
     def add_single_values(self, rows: int) -> None:
         """Count rows of a block with no lists. They are not sampled, as most columns are such."""
         self._lengths[1] += rows
+
+    def absorb(self, name: str, later: "VectorTally") -> None:
+        """Take in the tally of the rows that follow, which had to judge them by themselves."""
+        if not self._is_ruled_out:
+            self._lengths += later._lengths
+            self._has_fractions |= later._has_fractions
+            self._filled += later._filled
+            self._thin(min(self._share, later._share))
+            for held in later._held:
+                self._hold(held)
+            if later._is_ruled_out and not later._held:
+                self._rule_out_as_text()
+            elif self._held:
+                self._judge(name)
+        # Each verdict ends one of the two ways of counting.
+        lacks_tokens = later.is_sure and not self.is_sure
+        lacks_sample = later._is_ruled_out and (self.is_sure or not self._is_ruled_out)
+        if lacks_tokens or lacks_sample:
+            raise Disagreement
 
     def counts(self) -> VectorCounts | None:
         """Return None for a column that has had no list of numbers."""
@@ -116,8 +135,13 @@ class VectorTally:
         if self._lengths.total() >= _ROWS_TO_BE_SURE and not self.is_sure:
             self._is_confirmed, self._is_ruled_out = looks_like_vectors, not self._has_one_length
 
+    def _rule_out_as_text(self) -> None:
+        self._is_ruled_out, self._has_fractions, self._held = True, False, []
+
     def _hold(self, new: _Held) -> None:
         self._held.append(new.taken(new.lots < self._share))
         while sum(each.cells for each in self._held) > _SAMPLE_CELLS:
-            self._share *= _THINNING
-            self._held = [each.taken(each.lots < self._share) for each in self._held]
+            self._thin(self._share * _THINNING)
+
+    def _thin(self, share: float) -> None:
+        self._share, self._held = share, [each.taken(each.lots < share) for each in self._held]

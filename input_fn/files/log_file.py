@@ -1,8 +1,9 @@
 """One file of a log."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
@@ -22,6 +23,8 @@ class LogFile:
     outer: frozenset[str] = frozenset()  # the partitions that only say where the whole log lies
     delta_table: str | None = None
     live_rows: pa.BooleanArray | None = None  # False for each row that Delta Lake has deleted
+    span: tuple[float, float] = (0, math.inf)  # the bytes of text whose chunks are to be read
+    pin: tuple[int, int] | None = None  # its size and time, as another machine saw them
 
     def __str__(self) -> str:
         return "standard input" if self.address == STANDARD_INPUT else self.address
@@ -48,6 +51,16 @@ class LogFile:
             return compression.without_suffix(self.name)
         with self.reading():
             return compression.only_member(self.path, str(self))
+
+    def pinned(self) -> "LogFile":
+        status = self.path.stat()
+        return replace(self, pin=(status.st_size, 0 if self.stamp else int(status.st_mtime)))
+
+    def check_pin(self) -> None:
+        """Another machine may have another file at the same path."""
+        with self.reading():
+            if self.pin and self.pin != self.pinned().pin:
+                raise InputError(f"{self} has changed since preparation began. Run it again.")
 
     @contextmanager
     def open(self, packed_as: str | None = None) -> Iterator[BinaryIO]:

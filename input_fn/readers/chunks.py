@@ -53,6 +53,17 @@ def read_chunks(file: LogFile) -> Iterator[Chunk]:
             data = data[start:] + more
 
 
+def in_span(file: LogFile, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    """Yield the chunks whose middle lies in the file's span. Finding lines costs little."""
+    (first, last), start = file.span, 0
+    for chunk in chunks:
+        middle, start = start + len(chunk.data) / 2, start + len(chunk.data)
+        if middle >= last:
+            return
+        if middle >= first:
+            yield chunk
+
+
 def line_ends(data: bytes) -> np.ndarray:
     """Return the offset just past each line break."""
     codes = np.frombuffer(data, np.uint8)

@@ -6,7 +6,7 @@ from itertools import chain
 
 from feature_builder.errors import InputError
 from input_fn.files import LogFile
-from input_fn.readers.chunks import map_ahead, read_chunks
+from input_fn.readers.chunks import in_span, map_ahead, read_chunks
 from input_fn.readers.delimited import DelimitedFile
 from input_fn.readers.dialect import Dialect
 from input_fn.readers.names import column_names
@@ -33,4 +33,4 @@ def read(file: LogFile, source: Source) -> Iterator[Block]:
     header = [source.label, *_FEATURES] if labelled >= unlabelled else _FEATURES
     names = column_names(header, str(file))
     layout = DelimitedFile(file, source, Dialect("\t", quoted=False), names, len(names))
-    yield from map_ahead(layout.parse, chain([head], chunks))
+    yield from map_ahead(layout.parse, in_span(file, chain([head], chunks)))

@@ -8,7 +8,7 @@ from statistics import median_high, mode
 from feature_builder.errors import InputError
 from input_fn.files import LogFile
 from input_fn.readers.bad_rows import NOT_UTF8, excerpt
-from input_fn.readers.chunks import Chunk, line_ends, map_ahead, read_chunks
+from input_fn.readers.chunks import Chunk, in_span, line_ends, map_ahead, read_chunks
 from input_fn.readers.delimited import DelimitedFile
 from input_fn.readers.dialect import Row
 from input_fn.readers.names import column_names, match_names
@@ -24,7 +24,8 @@ def read(file: LogFile, source: Source) -> Iterator[Block]:
     chunks = read_chunks(file)
     if found := _layout(file, source, chunks):
         layout, body = found
-        yield from map_ahead(layout.parse, layout.dialect.whole_rows(chain([body], chunks)))
+        whole = layout.dialect.whole_rows(chain([body], chunks))
+        yield from map_ahead(layout.parse, in_span(file, whole))
 
 
 def names(file: LogFile, source: Source) -> list[str]:

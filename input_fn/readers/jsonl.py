@@ -14,7 +14,7 @@ from feature_builder.errors import InputError
 from input_fn.files import LogFile
 from input_fn.readers import limits
 from input_fn.readers.bad_rows import NOT_UTF8, excerpt, reject
-from input_fn.readers.chunks import Chunk, map_ahead, read_chunks
+from input_fn.readers.chunks import Chunk, in_span, map_ahead, read_chunks
 from input_fn.readers.names import column_names, merged_spellings
 from input_fn.readers.types import as_feature
 from input_fn.source import Block, Source
@@ -22,7 +22,7 @@ from input_fn.source import Block, Source
 
 def read(file: LogFile, source: Source) -> Iterator[Block]:
     """Yield the file's rows."""
-    return map_ahead(partial(_block, file, source), read_chunks(file))
+    return map_ahead(partial(_block, file, source), in_span(file, read_chunks(file)))
 
 
 def _block(file: LogFile, source: Source, chunk: Chunk) -> Block:

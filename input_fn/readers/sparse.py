@@ -12,7 +12,7 @@ from feature_builder.errors import InputError
 from input_fn.files import LogFile
 from input_fn.readers import limits
 from input_fn.readers.bad_rows import NOT_UTF8, reject
-from input_fn.readers.chunks import Chunk, line_ends, map_ahead, read_chunks
+from input_fn.readers.chunks import Chunk, in_span, line_ends, map_ahead, read_chunks
 from input_fn.readers.lists import list_column
 from input_fn.readers.tokens import MalformedRows, Tokens
 from input_fn.source import Block, Source
@@ -37,7 +37,8 @@ Parser = Callable[[pa.Array], Parsed]
 
 def read_lines(file: LogFile, source: Source, parse: Parser, comment: str = "") -> Iterator[Block]:
     """Yield a file's rows. Blank lines are not rows, nor is what follows a `comment` mark."""
-    return map_ahead(partial(_block, file, source, parse, comment), read_chunks(file))
+    chunks = in_span(file, read_chunks(file))
+    return map_ahead(partial(_block, file, source, parse, comment), chunks)
 
 
 def _block(file: LogFile, source: Source, parse: Parser, comment: str, chunk: Chunk) -> Block:

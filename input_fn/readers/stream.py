@@ -12,7 +12,7 @@ from input_fn.readers import criteo, csv, jsonl, libffm, libsvm, orc, parquet, v
 from input_fn.readers.formats import format_of
 from input_fn.readers.lists import split_cells
 from input_fn.readers.names import column_names, match_names
-from input_fn.source import Block, Source
+from input_fn.source import Block, Portion, Source
 
 # A reader yields one file's blocks. In `kept` it offers whatever is written otherwise than
 # `columns` has it; `read` then picks what the source asks for.
@@ -36,6 +36,8 @@ FORMATS: dict[str, Reader] = {
     "libsvm": libsvm.read,
     "vw": vw.read,
 }
+# The formats whose readers keep to a file's `span`.
+CHUNKED_FORMATS = ("csv", "criteo", "jsonl", "libffm", "libsvm", "vw")
 # The formats in which a file declares its columns.
 _HEADERS = {"csv": csv.names, "parquet": parquet.names, "orc": orc.names}
 
@@ -50,17 +52,17 @@ def read(source: Source) -> Iterator[Block]:
         rows, skipped = rows + block.rows, skipped + block.skipped
         columns = split_lists(block.columns, source.separators)
         yield replace(block, columns=columns, kept=_kept(block, source.keep))
-    if not rows:
+    if not rows and not source.portion:
         cause = f": all {skipped:,} are malformed. Check --format" if skipped else ""
         raise InputError(f"{source.description} has no rows of data{cause}.")
 
 
 def _blocks(source: Source) -> Iterator[Block]:
     """Yield blocks that have the columns of all the files, each under one spelling."""
-    files = _files(source)
-    declared = _declared_columns(files, source) if len(files) > 1 else []
-    spellings = dict.fromkeys(declared)
-    for file, format_name in files:
+    portion = source.portion or whole_of(source)
+    spellings = dict.fromkeys(portion.declared)
+    for file, format_name in portion.files:
+        file.check_pin()
         for block in FORMATS[format_name](file, source):
             if not block.rows and not block.skipped:
                 continue
@@ -68,16 +70,17 @@ def _blocks(source: Source) -> Iterator[Block]:
             if not block.case_sensitive:
                 block = _spelled_as(list(spellings), block)
                 spellings |= dict.fromkeys(block.columns)
-            yield _with_columns(block, declared)
+            yield _with_columns(block, portion.declared)
 
 
-def _files(source: Source) -> list[tuple[LogFile, str]]:
+def whole_of(source: Source) -> Portion:
     """Look at every file first, so as not to fail at the last one after an hour."""
     if source.format is not None and source.format not in FORMATS:
         raise InputError(
             f'There is no format "{source.format}". {suggestion(source.format, FORMATS)}'
         )
-    return [(file, source.format or format_of(file)) for file in list_files(source.paths)]
+    files = [(file, source.format or format_of(file)) for file in list_files(source.paths)]
+    return Portion(files, _declared_columns(files, source) if len(files) > 1 else [])
 
 
 def _declared_columns(files: list[tuple[LogFile, str]], source: Source) -> list[str]:
@@ -114,7 +117,7 @@ def _spelled_as(names: list[str], block: Block) -> Block:
     return replace(block, columns=respelt(block.columns), kept=respelt(block.kept))
 
 
-def _with_columns(block: Block, names: list[str]) -> Block:
+def _with_columns(block: Block, names: Sequence[str]) -> Block:
     absent = [name for name in names if name not in block.columns]
     columns = block.columns | dict.fromkeys(absent, pa.nulls(block.rows))
     return replace(block, columns=columns, absent=frozenset(() if block.sparse else absent))

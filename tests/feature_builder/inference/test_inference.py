@@ -8,6 +8,7 @@ from scipy.special import expit
 from feature_builder.errors import InputError
 from feature_builder.inference import tally
 from feature_builder.inference.infer import infer_schema
+from feature_builder.inference.weights import Weights
 from feature_builder.options import SchemaOptions
 from feature_builder.parsing.cells import cells_of
 
@@ -18,7 +19,9 @@ def counts_of(values, labels, scratch, limit=10**6, min_count=1):
     counter = tally.Tally(scratch, limit)
     for part in np.array_split(np.arange(len(labels)), 8):
         text = pa.array(np.asarray(values)[part].astype(str)).dictionary_encode()
-        counter.add(cells_of("x", {"x": text}), np.ones(len(part)), labels[part].astype(float))
+        counter.add(
+            cells_of("x", {"x": text}), Weights(np.ones(len(part)), labels[part].astype(float))
+        )
     return counter.counts(min_count)
 
 
@@ -115,6 +118,8 @@ def test_counts_that_spill_are_exact_for_frequent_tokens_and_a_sample_of_the_res
 
 def test_a_row_past_the_limit_is_refused(tmp_path):
     counter = tally.Tally(tmp_path, 10**6)
-    counter.add(cells_of("tags", {"tags": pa.array([["a"] * 20_001])}), np.ones(1), np.ones(1))
+    counter.add(
+        cells_of("tags", {"tags": pa.array([["a"] * 20_001])}), Weights(np.ones(1), np.ones(1))
+    )
     with pytest.raises(InputError, match=r'20,001 values, past the limit of 20,000.*"tags"'):
         infer_schema({"tags": counter.counts(1)}, SchemaOptions(), rows=1, clicks=1, min_count=1)

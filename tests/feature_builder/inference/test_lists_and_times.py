@@ -13,6 +13,7 @@ from feature_builder.features import build_features
 from feature_builder.inference.extend import counting_options, grow_schema
 from feature_builder.inference.infer import infer_schema
 from feature_builder.inference.tally import Tally
+from feature_builder.inference.weights import Weights
 from feature_builder.options import FeatureOptions, SchemaOptions
 from feature_builder.parsing import time_ops
 from feature_builder.parsing.cells import cells_of, is_values_column
@@ -40,7 +41,7 @@ def count(tmp_path):
             for name in block.columns:
                 if not is_values_column(name, block.columns):
                     tally = tallies.setdefault(name, Tally(tmp_path, 10**6, options.kind_of(name)))
-                    tally.add_column(name, block.columns, np.ones(block.rows), clicks)
+                    tally.add_column(name, block.columns, Weights(np.ones(block.rows), clicks))
         return {name: tally.counts(1) for name, tally in tallies.items()}
 
     return run
