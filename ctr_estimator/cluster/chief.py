@@ -7,6 +7,7 @@ from ctr_estimator.cluster.epochs import ChiefHook, Tally
 from ctr_estimator.cluster.heartbeats import ChiefHeartbeats, wait_until
 from ctr_estimator.cluster.server import is_listening, start_server
 from ctr_estimator.cluster.shares import divide
+from ctr_estimator.cluster.team import Trainers
 from ctr_estimator.config import Config
 from ctr_estimator.console import Console
 from ctr_estimator.data.prepare_run import prepare_run
@@ -35,8 +36,8 @@ def lead(
         is_new = overwrite or not run.state.progress.latest
         if is_new:
             _form_cluster(heartbeats, console)
-        readers, servers = len(cluster.trainers), len(cluster.servers)
-        prepared = prepare_run(run, config, console, overwrite=overwrite, readers=readers)
+        team, servers = Trainers(heartbeats, console), len(cluster.servers)
+        prepared = prepare_run(run, config, console, overwrite=overwrite, team=team)
         model = pipeline.choose_settings(run, prepared, console, fused=False, machines=servers)
         if pipeline.resume(run, model, prepared, console):
             if not is_new:

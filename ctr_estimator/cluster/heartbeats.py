@@ -25,13 +25,20 @@ _BEAT_SECONDS = 1.0
 _SILENT_SECONDS = 10.0  # after which a task is not waited for
 
 
+class Jobs(BaseModel, frozen=True):
+    folder: Path
+    waiting: frozenset[int]  # the trainers whose results the chief wants
+
+
 class Heartbeat(BaseModel, frozen=True):
     token: str = Field(default_factory=new_token)
     beat: int = 0
     place: Place | None = None  # a worker's
+    job_rows: tuple[Path, int] | None = None  # a worker's: its job's folder, and its rows so far
     # The rest is the chief's.
     members: frozenset[str] = frozenset()  # the tokens that it speaks to
     round: Round | None = None
+    jobs: Jobs | None = None
     dismissed: frozenset[Role] = frozenset()  # the end marker
     failure: str | None = None
     signal: int | None = None

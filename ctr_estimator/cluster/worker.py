@@ -11,10 +11,12 @@ from ctr_estimator.cluster.heartbeats import POLL_SECONDS, MemberHeartbeats
 from ctr_estimator.cluster.rounds import Place, Round
 from ctr_estimator.cluster.server import start_server
 from ctr_estimator.cluster.shares import ShareHook, divide
+from ctr_estimator.cluster.team import Helper
 from ctr_estimator.console import Console
 from ctr_estimator.estimator import Model
 from ctr_estimator.run.directory import RunDir
 from input_fn.dropout import Dropout
+from input_fn.jobs import run_here
 from input_fn.manifest import Prepared
 from input_fn.records import Records
 
@@ -36,8 +38,11 @@ def _follow_chiefs(heartbeats: MemberHeartbeats, console: Console, stop: threadi
     """A restarted chief may have prepared the run anew, so each chief gets a new graph."""
     cluster = heartbeats.cluster
     share = cluster.trainers.index(cluster.task)
+    helper = Helper(heartbeats, stop)
     while not stop.wait(POLL_SECONDS):
-        if (orders := heartbeats.orders) and orders.round:
+        if (orders := heartbeats.orders) and not orders.round:
+            helper.do_any(run_here)
+        elif orders:
             model, prepared = load_model(RunDir.open(heartbeats.directory))
             records = divide(prepared.train, cluster)[share]
             console.say(f"{cluster.task} trains on {records.rows:,} rows an epoch.")

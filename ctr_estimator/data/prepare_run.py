@@ -24,6 +24,7 @@ from feature_builder.inference.review import COLUMN_HEADINGS
 from feature_builder.schema import Schema
 from input_fn.counting import Totals
 from input_fn.files import list_files
+from input_fn.jobs import Team
 from input_fn.log import Log
 from input_fn.manifest import Prepared
 from input_fn.preparation import Preparation
@@ -50,7 +51,7 @@ def prepare_run(
     *,
     overwrite: bool = False,
     like: Path | None = None,
-    readers: int = 1,
+    team: Team | None = None,
 ) -> Prepared:
     """Make `config` the run's own. The run in `like` lends its prepared data, if that fits."""
     if not config.data:
@@ -89,7 +90,7 @@ def prepare_run(
         shutil.copytree(lent, folder, copy_function=files.link_or_copy)
         prepared, learned = Prepared.load(folder), lender.state.learned
     else:
-        prepared = _prepare(located, data_format, folder, console, readers, source)
+        prepared = _prepare(located, data_format, folder, console, team or Team(), source)
         learned = learned_files(located.data, hashes["data"])
         if source:
             learned = source.with_inherited_files(learned, console)
@@ -140,7 +141,7 @@ def _prepare(
     data_format: str,
     folder: Path,
     console: Console,
-    readers: int,
+    team: Team,
     source: "WarmStart | None",
 ) -> Prepared:
     if data_format == "libsvm" and config.spec.needs_fields:
@@ -159,7 +160,12 @@ def _prepare(
     options = config.schema_options()
     if source:
         options = counting_options(source.version.model.schema, options)
-    steps = Preparation(split, folder, options, config.negative_rate, config.seed, threads, readers)
+    steps = Preparation(
+        split, folder, options, config.negative_rate, config.seed, threads, team.size, team=team
+    )
+    if team.size > 1:
+        with console.progress("dividing the log") as advance:
+            steps = dataclasses.replace(steps, on_rows=advance).divided()
     with console.progress("counting values") as advance:
         counted = dataclasses.replace(steps, on_rows=advance).count()
     _check_groups(config, counted.totals)
@@ -184,12 +190,12 @@ def _prepare(
             "split flatters the result, since later traffic brings ids that training never saw. "
             f'Pass --time "{times[0]}" to validate on the latest rows.'
         )
-    _check_least_memory(config, inferred.schema, readers)
+    _check_least_memory(config, inferred.schema, team.size)
     if config.spec.trees:
         from ctr_estimator.data.trees import with_trees
 
         schema = with_trees(inferred.schema, steps, config, console)
-        _check_least_memory(config, schema, readers)
+        _check_least_memory(config, schema, team.size)
         inferred = dataclasses.replace(inferred, schema=schema)
     with console.progress("encoding") as advance:
         prepared = dataclasses.replace(steps, on_rows=advance).write(inferred, totals)
