@@ -74,7 +74,7 @@ def count_log(
 ) -> Counted:
     """Count the consecutive shares of a log. Several may raise `Disagreement`."""
     with scratch_in(folder) as scratch:
-        jobs = [_Count(share, options, threads, len(shares) > 1) for share in shares]
+        jobs = [_Count(share, options, threads) for share in shares]
         results = team.run(jobs, scratch, on_rows)
         found = next(results)
         for later in results:
@@ -124,7 +124,6 @@ class _Count(Job[_Found]):
     share: Split
     options: SchemaOptions
     threads: int
-    is_one_of_several: bool
 
     def run(self, folder: Path, on_rows: OnRows) -> _Found:
         found, options = _Found(), self.options
@@ -148,8 +147,7 @@ class _Count(Job[_Found]):
                         found.tallies[name] = Tally(folder, limit, options.kind_of(name))
                 _add_part(part, columns, {name: found.tallies[name] for name in names}, pool)
                 on_rows(block.rows)
-            if self.is_one_of_several:  # so that there is less to send, and to merge
-                list(pool.map(Tally.merge, found.tallies.values()))
+            list(pool.map(Tally.merge, found.tallies.values()))
         return found
 
 

@@ -88,6 +88,7 @@ class Tally:
         self._scratch, self._limit = scratch, limit
         self._vectors = VectorTally(kind == "vector") if kind in (None, "vector") else None
         self._parts: list[pa.Table] = []
+        self._is_merged = False
         self._spills: list[str] = []
         self._storage: Storage | None = None
         self._longest: int | None = None
@@ -134,10 +135,9 @@ class Tally:
         part = pa.table(
             {"token": cells.tokens, "seen": seen, "rows": rows, "clicks": total(weights.clicks)}
         )
-        self._parts.append(part.filter(wanted))
         self._storage = cells.storage if wanted.any() else self._storage
         self._add_shape(cells, weights.rows, float(rows[wanted].sum()))
-        self._keep_to_limit()
+        self._hold([part.filter(wanted)])
 
     def absorb(self, name: str, later: "Tally") -> None:
         """Take in the tally of the rows that follow. Its spills must stay where they are."""
@@ -147,7 +147,6 @@ class Tally:
             raise Disagreement
         else:
             self._vectors = None
-        self._parts += later._parts
         self._spills += later._spills
         self._storage = later._storage or self._storage
         self._longest = max(self._longest or 0, later._longest or 0) or None
@@ -156,7 +155,7 @@ class Tally:
         self._filled += later._filled
         self._square_sum += later._square_sum
         self._entries += later._entries
-        self._keep_to_limit()
+        self._hold(later._parts)
 
     def counts(self, min_count: int) -> Counts:
         table = self.merge()
@@ -194,13 +193,15 @@ class Tally:
             self._has_values |= bool((cells.values != 1).any())
             self._square_sum += float(cells.each_entry(weights) @ cells.values.astype(float) ** 2)
 
-    def _keep_to_limit(self) -> None:
+    def _hold(self, parts: list[pa.Table]) -> None:
+        self._parts, self._is_merged = self._parts + parts, False
         if sum(map(len, self._parts)) > self._limit and len(self.merge()) > self._limit // 2:
             self._spill()
 
     def merge(self) -> pa.Table:
         """Total the counts that are in memory."""
-        self._parts = [_merged(self._parts)]
+        if not self._is_merged:
+            self._parts, self._is_merged = [_merged(self._parts)], True
         return self._parts[0]
 
     def _spill(self) -> None:

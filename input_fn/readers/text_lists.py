@@ -41,6 +41,8 @@ def holds_lists(column: pa.Array) -> bool | None:
     cells = cells.filter(~spells_missing(cells))[:_PROBE_CELLS]
     if not len(cells):
         return None
+    if not pc.any(pc.is_in(pc.utf8_slice_codeunits(cells, 0, 1), pa.array(list("[({")))).as_py():
+        return False  # compiling the patterns below takes a millisecond
     is_list, is_phrase = _matching(cells, _LIST), _matching(cells, _PHRASE)
     return bool(is_list.mean() > 0.9 and (is_list & ~is_phrase).any())
 
