@@ -38,10 +38,10 @@ class Batch:
         self.row_weights = features.get("weights", tf.ones(tf.shape(self.ids)[:1]))
 
         self._averaged = self.settings.averaged and self.is_training
-        self._servers: int = params.get("servers", 0)
+        self.servers: int = params.get("servers", 0)
         self.weights: dict[str, Weights] = {}
         self.attention: dict[str, tf.Tensor] = {}  # [B, L] by history, which `explain` shows
-        self.dense = DenseWeights(self._averaged, self._servers)
+        self.dense = DenseWeights(self._averaged, self.servers)
         self._averages: list[tuple[Table, Weights]] = []  # served and running
 
     def linear(self) -> tf.Tensor:
@@ -91,10 +91,10 @@ class Batch:
         """Return a table that the head will train. Asked for twice, it is the same one."""
         if name not in self.weights:
             moved = name + averaging.RUNNING if self._averaged else name
-            table = Table(moved, shape[0], shape[1:], start, self._servers)
+            table = Table(moved, shape[0], shape[1:], start, self.servers)
             self.weights[name] = Weights(table, touched, rate, l2)
             if self._averaged:
-                served = Table(name, shape[0], shape[1:], filled(0.0), self._servers)
+                served = Table(name, shape[0], shape[1:], filled(0.0), self.servers)
                 self._averages.append((served, self.weights[name]))
         return self.weights[name]
 
@@ -113,7 +113,7 @@ class Batch:
         return self.touched_by(self.ids, self.values)
 
     def touched_by(self, ids: tf.Tensor, values: tf.Tensor) -> Touched:
-        if self.mode == tf.estimator.ModeKeys.PREDICT and not self._servers:
+        if self.mode == tf.estimator.ModeKeys.PREDICT and not self.servers:
             return Touched(None, ids, None)  # finding the distinct ids pays only with gradients
         return Touched.by(ids, values, self.row_weights)
 

@@ -9,13 +9,11 @@ only the ids that occur in it. The bias and the dense weights have no penalty.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from model_fn import kernels
-from model_fn.core import metrics, optimizers
+from model_fn.core import fused, metrics, optimizers
 from model_fn.core.batch import Batch, Features, Params
 from model_fn.core.tables import Touched, Weights, filled
 
@@ -44,12 +42,12 @@ def build(
         settings, bias = batch.settings, _bias(batch)
         with batch.dense.collecting(settings.seed):
             terms = terms_of(batch)
-        if kernel and settings.fused and not batch.is_training:
-            terms = dict(
-                zip(terms, kernels.terms(kernel, **_kernel_arguments(batch)), strict=False)
-            )
-        elif kernel and settings.fused and settings.is_plain_adagrad:
-            return _fused_training_spec(batch, kernel, terms)
+        if kernel and settings.fused:
+            if batch.is_training:
+                trained = fused.train(kernel, batch)
+                terms = dict(zip(terms, trained.terms, strict=False))
+                return finish(batch, terms, trained.logits, trained.update, trained.steps)
+            terms = dict(zip(terms, fused.terms(kernel, batch), strict=False))
         for name, term in terms.items():
             if name in NOT_TERMS or term.shape.rank != 1:
                 raise ValueError(f'term "{name}" must have shape [B], and no name of {NOT_TERMS}.')
@@ -116,42 +114,6 @@ def _bias(batch: Batch) -> Weights:
     prior = filled(metrics.logit_of(batch.layout.click_rate) - settings.sampling_shift)
     touched = Touched(only_id, only_id, tf.reduce_sum(batch.row_weights, keepdims=True))
     return batch.table("bias", (1,), prior, touched, settings.linear_rate, lambda: tf.zeros([1]))
-
-
-def _fused_training_spec(batch: Batch, kernel: str, terms: Terms) -> tf.estimator.EstimatorSpec:
-    settings = batch.settings
-    squares = {
-        name: weights.table.slot("accumulator", settings.accumulator).whole
-        for name, weights in batch.weights.items()
-    }
-    *fused_terms, logits = kernels.adagrad_steps(
-        kernel,
-        labels=batch.labels,
-        weights=batch.row_weights,
-        bias=batch.weights["bias"].table.whole,
-        accumulators=(squares["bias"], squares["w"], squares.get("v")),
-        penalties=batch.penalties,
-        batch_size=settings.batch_size,
-        linear_rate=settings.linear_rate,
-        factor_rate=settings.learning_rate,
-        **_kernel_arguments(batch),
-    )
-    steps = -(-tf.size(logits, tf.int64) // settings.batch_size)
-    return finish(batch, dict(zip(terms, fused_terms, strict=False)), logits, logits.op, steps)
-
-
-def _kernel_arguments(batch: Batch) -> dict[str, Any]:
-    tables = {name: weights.table.whole for name, weights in batch.weights.items()}
-    if "v" in tables and batch.weights["v"].touched is not batch.touched:
-        raise ValueError("the C++ ops cannot share a history's embeddings. Set fused=False.")
-    return {
-        "ids": batch.ids,
-        "values": batch.values,
-        "w": tables["w"],
-        "v": tables.get("v"),
-        "slot_fields": batch.layout.slot_fields,
-        "threads": batch.settings.threads,
-    }
 
 
 def _indicator(ids: tf.Tensor, wanted: int) -> tf.Tensor:

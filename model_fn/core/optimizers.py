@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from model_fn.core.batch import Batch
-from model_fn.core.tables import Table
+from model_fn.core.tables import Table, Weights
 from model_fn.settings import Optimizer, Settings
 
 MIN_RATE = 1e-5  # the floor of the rate schemes of He et al. (2014)
@@ -152,13 +152,18 @@ def minimize(loss: tf.Tensor, batch: Batch) -> tf.Operation:
         pairs = zip(gradients[len(tables) :], dense, strict=True)
         updates.append(tf.compat.v1.train.AdamOptimizer(settings.dense_rate).apply_gradients(pairs))
     for weights, gradient in zip(tables, gradients[: len(tables)], strict=True):
-        table, touched = weights.table, weights.touched
-        l2 = touched.weight * weights.l2()
+        l2 = weights.touched.weight * weights.l2()
         gradient = tf.convert_to_tensor(gradient)  # sums the slices of a repeated id
-        gradient += weights.rows * (l2[:, tf.newaxis] if table.row_shape else l2)
-        by_shard = table.split(touched.ids, gradient, touched.weight)
-        for place, (ids, part, seen) in enumerate(by_shard):
-            step = Step(table, place, ids, part, seen, weights.rate, settings)
-            with tf.device(step.weights.device):
-                updates.append(RULES[settings.optimizer](step))
+        gradient += weights.rows * (l2[:, tf.newaxis] if weights.table.row_shape else l2)
+        updates.append(apply(weights, gradient, settings))
+    return tf.group(updates)
+
+
+def apply(weights: Weights, gradient: tf.Tensor, settings: Settings) -> tf.Operation:
+    """Update the touched rows by their whole gradient, on the machine that holds each shard."""
+    table, touched, updates = weights.table, weights.touched, []
+    for place, (ids, part, seen) in enumerate(table.split(touched.ids, gradient, touched.weight)):
+        step = Step(table, place, ids, part, seen, weights.rate, settings)
+        with tf.device(step.weights.device):
+            updates.append(RULES[settings.optimizer](step))
     return tf.group(updates)

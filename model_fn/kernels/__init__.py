@@ -40,8 +40,8 @@ def terms(
     ids: tf.Tensor,
     values: tf.Tensor,
     *,
-    w: tf.Variable,
-    v: tf.Variable | None,
+    w: tf.Variable | tf.Tensor,
+    v: tf.Variable | tf.Tensor | None,
     slot_fields: Sequence[int],
     threads: int,
     instruction_set: str | None = None,
@@ -54,7 +54,7 @@ def terms(
         kind: "lr", "fm" or "ffm".
         ids: [B, S] int32 in [0, N), in padding too.
         values: [B, S] float32, or [S] if every row has the same. A slot that holds 0 is padding.
-        w: [N] linear weights.
+        w: [N] linear weights. Both tables are variables, or both are plain tensors.
         v: None for LR, [N, K] for FM, [N, F * K] for FFM, where v[i, f*K:(f+1)*K] is id i's
             vector towards field f.
         slot_fields: the field of each slot, non-decreasing. F is the last one plus 1.
@@ -144,12 +144,51 @@ def adagrad_steps(
     return linear, interaction, logits
 
 
+def gradients(
+    kind: str,
+    ids: tf.Tensor,
+    values: tf.Tensor,
+    labels: tf.Tensor,
+    weights: tf.Tensor,
+    *,
+    bias: tf.Tensor,
+    w: tf.Tensor,
+    v: tf.Tensor | None,
+    penalties: tf.Tensor,
+    slot_fields: Sequence[int],
+    threads: int,
+    instruction_set: str | None = None,
+    slots: tf.Tensor | None = None,
+    lengths: tf.Tensor | None = None,
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, list[tf.Tensor]]:
+    """Return the outputs of `adagrad_steps` for one step, and its g for the bias, w and any v.
+
+    Nothing is updated. The tables are plain tensors, such as the rows that a worker has pulled.
+    """
+    linear, interaction, logits, by_bias, by_tables = _ops().ctr_gradients(
+        ids=ids,
+        values=values,
+        ragged=_given(slots, lengths),
+        labels=labels,
+        weights=weights,
+        bias=bias,
+        penalties=penalties,
+        tables=_given(w, v),
+        kind=kind,
+        slot_fields=[int(field) for field in slot_fields],
+        threads=threads,
+        instruction_set=instruction_set or "",
+    )
+    return linear, interaction, logits, [by_bias, *by_tables]
+
+
 def _given(*tensors: tf.Tensor | None) -> list[tf.Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 
 
-def _handles(*variables: tf.Variable | None) -> list[tf.Tensor]:
-    return [variable.handle for variable in variables if variable is not None]
+def _handles(*tables: tf.Variable | tf.Tensor | None) -> list[tf.Tensor]:
+    """Variables are passed by their handles, so that nothing copies them."""
+    return [each.handle if isinstance(each, tf.Variable) else each for each in _given(*tables)]
 
 
 def _ops() -> ModuleType:

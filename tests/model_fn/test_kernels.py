@@ -111,7 +111,7 @@ def pair_terms(
 
 
 def reference(case: Case, arrays: Arrays, batch_size: int) -> Arrays:
-    """Return the outputs and the final variables."""
+    """Return the outputs, the final variables, and the last step's gradients."""
     state = {name: arrays[name].astype(np.float64) for name in TRAINED}
     outputs = np.zeros((3, case.rows))
     for start in range(0, case.rows, batch_size):
@@ -135,6 +135,7 @@ def reference(case: Case, arrays: Arrays, batch_size: int) -> Arrays:
         for name, gradient in gradients.items():
             state[f"{name}_acc"] += gradient**2
             state[name] -= RATES[name] * gradient / np.sqrt(state[f"{name}_acc"])
+            state[f"{name}_gradient"] = gradient
     return state | dict(zip(["linear", "interaction", "logits"], outputs, strict=True))
 
 
@@ -181,6 +182,17 @@ class Rig:
 
     def train(self, **options: Any) -> Arrays:
         return self.session.run(self.train_op(**options)) | self.state()
+
+    def gradients(self, **options: Any) -> Arrays:
+        names = ["labels", "weights", "bias", "w", "penalties"]
+        if self.case.kind != "lr":
+            names.append("v")
+        tensors = {name: self.arrays[name] for name in names}
+        *scores, gradients = kernels.gradients(
+            self.case.kind, **self._rows_and_model() | tensors | options
+        )
+        outputs = ["linear", "interaction", "logits", "bias_gradient", "w_gradient", "v_gradient"]
+        return self.session.run(dict(zip(outputs, scores + gradients, strict=False)))
 
     def _rows_and_model(self) -> dict[str, Any]:
         v = None if self.case.kind == "lr" else self.variables["v"]
@@ -250,6 +262,7 @@ def test_ops_match_the_loop(case: Case) -> None:
             for rows in ({}, ragged(arrays)):
                 rig.reset()
                 assert_close(rig.terms(**options | rows), untrained, f"{options} {list(rows)}")
+                assert_close(rig.gradients(**options | rows), untrained, f"{options} {list(rows)}")
                 assert_close(rig.train(**options | rows), trained, f"{options} {list(rows)}")
 
 

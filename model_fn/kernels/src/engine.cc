@@ -67,22 +67,32 @@ void score(const Machine& machine, const Model& model, const Rows& rows, const S
   });
 }
 
-void Trainer::train(const Machine& machine, const Model& model, const Adagrad& adagrad,
+void Trainer::train(const Machine& machine, const Model& model, const Update& update,
                     const Rows& rows, int64_t batch_size, const Scores& scores) {
-  if (rows.count == 0) return;
-  batch_size = std::min(batch_size, rows.count);
-  const int shares = count_shares(machine, model, rows, batch_size);
-  const auto workers = make_workers(machine, model, rows, shares);
-  reserve(model, most_entries_a_batch(rows, batch_size), shares);
   if (model.w != w_when_moved_) {
-    for (float* table : {model.w, adagrad.w_accumulator}) {
-      move_to_huge_pages(table, model.ids * sizeof(float));
-    }
-    for (float* table : {model.v, adagrad.v_accumulator}) {
+    for (float* table : {model.w, update.w}) move_to_huge_pages(table, model.ids * sizeof(float));
+    for (float* table : {model.v, update.v}) {
       move_to_huge_pages(table, model.ids * model.width * sizeof(float));
     }
     w_when_moved_ = model.w;
   }
+  run_steps(machine, model, update, rows, std::min(batch_size, rows.count), scores);
+}
+
+void Trainer::report_gradients(const Machine& machine, const Model& model, const Update& update,
+                               const Rows& rows, const Scores& scores) {
+  *update.bias = 0;
+  std::fill_n(update.w, model.ids, 0);
+  std::fill_n(update.v, model.ids * model.width, 0);
+  run_steps(machine, model, update, rows, rows.count, scores);
+}
+
+void Trainer::run_steps(const Machine& machine, const Model& model, const Update& update,
+                        const Rows& rows, int64_t batch_size, const Scores& scores) {
+  if (rows.count == 0) return;
+  const int shares = count_shares(machine, model, rows, batch_size);
+  const auto workers = make_workers(machine, model, rows, shares);
+  reserve(model, most_entries_a_batch(rows, batch_size), shares);
 
   // A step is two phases: gradients by rows, then the update by ids.
   const int64_t steps = (rows.count + batch_size - 1) / batch_size;
@@ -90,30 +100,30 @@ void Trainer::train(const Machine& machine, const Model& model, const Adagrad& a
     if (phase % 2 == 0) {
       const int64_t begin = phase / 2 * batch_size;
       const Range batch{begin, std::min(begin + batch_size, rows.count)};
-      workers[share]->accumulate(adagrad, batch, batch.part(share, shares), scores,
+      workers[share]->accumulate(update, batch, batch.part(share, shares), scores,
                                  gradients_[share], timelines_[share]);
     } else {
-      workers[share]->update(adagrad, gradients_, share);
+      workers[share]->finish(update, gradients_, share);
     }
   });
 }
 
 void Trainer::reserve(const Model& model, int64_t entries, int shares) {
-  const size_t count = shares;
-  const bool same_shape = model.ids == ids_ && model.width == width_ && count == gradients_.size();
   // After merging, one share may hold every id of the mini-batch.
-  if (same_shape && std::min(model.ids, entries) <= capacity_) return;
+  const int64_t needed = std::min(model.ids, entries);
+  const bool same_shape = model.width == width_ && static_cast<size_t>(shares) == gradients_.size();
+  if (same_shape && model.ids <= ids_ && needed <= capacity_) return;
 
-  // With room to spare, since ragged batches vary and memory that is never touched costs nothing.
-  const int64_t capacity = std::min(model.ids, entries + entries / 4);
   gradients_.clear();
   timelines_.clear();
   capacity_ = 0;  // until every allocation has succeeded
+  // With room to spare, since batches vary, and memory that is never touched costs nothing.
+  const int64_t ids = model.ids + model.ids / 4, capacity = needed + needed / 4;
   for (int share = 0; share < shares; ++share) {
-    gradients_.emplace_back(model.ids, model.width, capacity);
-    timelines_.emplace_back(model.ids, capacity);
+    gradients_.emplace_back(ids, model.width, capacity);
+    timelines_.emplace_back(ids, capacity);
   }
-  ids_ = model.ids;
+  ids_ = ids;
   width_ = model.width;
   capacity_ = capacity;
 }

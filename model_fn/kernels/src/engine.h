@@ -35,10 +35,16 @@ class Trainer {
  public:
   // Takes an AdaGrad step on each `batch_size` rows, scoring them first.
   // If it throws std::bad_alloc, the model is unchanged.
-  void train(const Machine& machine, const Model& model, const Adagrad& adagrad, const Rows& rows,
+  void train(const Machine& machine, const Model& model, const Update& update, const Rows& rows,
              int64_t batch_size, const Scores& scores);
 
+  // Takes all the rows as one mini-batch. An id that they lack gets a gradient of 0.
+  void report_gradients(const Machine& machine, const Model& model, const Update& update,
+                        const Rows& rows, const Scores& scores);
+
  private:
+  void run_steps(const Machine& machine, const Model& model, const Update& update, const Rows& rows,
+                 int64_t batch_size, const Scores& scores);
   void reserve(const Model& model, int64_t entries, int shares);
 
   // One of each for every share.

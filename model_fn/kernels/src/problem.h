@@ -38,10 +38,15 @@ struct Model {
   int fields() const { return slot_fields[slots - 1] + 1; }
 };
 
-struct Adagrad {
-  float* bias_accumulator;
-  float* w_accumulator;    // [N]
-  float* v_accumulator;    // [N, width]
+// What becomes of each id's gradient, once its L2 is added.
+struct Update {
+  enum Rule { kAdagrad, kReport };
+
+  Rule rule;
+  // In the shapes of the model's own. They hold AdaGrad's accumulators, or receive the gradients.
+  float* bias;
+  float* w;
+  float* v;
   const float* penalties;  // [N, 2]: each id's L2 on w and on v
   float linear_rate;
   float factor_rate;

@@ -19,11 +19,11 @@ class alignas(kLineBytes) Worker {
 
   // Scores `range`, this share's part of `batch`, and replaces the contents of `gradients`.
   // It may already update ids that no other share has.
-  virtual void accumulate(const Adagrad& adagrad, Range batch, Range range, const Scores& scores,
+  virtual void accumulate(const Update& update, Range batch, Range range, const Scores& scores,
                           Gradients& gradients, Timeline& timeline) = 0;
 
   // Totals every share's gradients for the ids that this share owns, and updates those ids.
-  virtual void update(const Adagrad& adagrad, std::vector<Gradients>& gradients, int share) = 0;
+  virtual void finish(const Update& update, std::vector<Gradients>& gradients, int share) = 0;
 };
 
 using MakeWorker = std::unique_ptr<Worker> (*)(const Model&, const Rows&);

@@ -6,15 +6,15 @@
 // and go also tells which table rows to prefetch.
 #pragma once
 
-#include "adagrad.h"
 #include "row.h"
+#include "update.h"
 
 class EarlyUpdates {
  public:
   // `range` is this share's part of `batch`.
-  EarlyUpdates(const Model& model, const Adagrad& adagrad, RowReader& reader, Range batch,
+  EarlyUpdates(const Model& model, const Update& update, RowReader& reader, Range batch,
                Range range, Timeline& timeline)
-      : model_(model), adagrad_(adagrad) {
+      : model_(model), update_(update) {
     bool* const marks = timeline.marks.data();
 
     // An id arrives with its first row, and is marked.
@@ -51,8 +51,8 @@ class EarlyUpdates {
   void prefetch_some(const Gradients::Writer& gradients) {
     if (departure_to_fetch_->row <= row_ + 1) {
       const int64_t id = (departure_to_fetch_--)->id;
-      prefetch_scalars(model_, adagrad_, id);
-      prefetch(adagrad_.v_accumulator + id * model_.width, model_.width);
+      prefetch_scalars(model_, update_, id);
+      prefetch(update_.v + id * model_.width, model_.width);
     }
     if (arrival_to_fetch_->row <= row_ + 2) {
       const int64_t id = (arrival_to_fetch_++)->id;
@@ -66,7 +66,7 @@ class EarlyUpdates {
     for (; departure_->row == row_; --departure_) {
       prefetch_some(gradients);
       const int32_t entry = gradients.entry_of[departure_->id];
-      update_id(model_, adagrad_, departure_->id, gradients.sums[entry], gradients.row(entry));
+      update_id(model_, update_, departure_->id, gradients.sums[entry], gradients.row(entry));
       gradients.release(entry);
     }
     // A row with few fields gives too few chances to keep up.
@@ -80,7 +80,7 @@ class EarlyUpdates {
   static constexpr Event kEnd{0, UINT32_MAX};
 
   const Model model_;
-  const Adagrad adagrad_;
+  const Update update_;
   int64_t row_ = 0;
   const Event* arrival_to_fetch_;
   const Event* departure_to_fetch_;
@@ -89,7 +89,7 @@ class EarlyUpdates {
 
 // Leaves every id to the update phase. For short rows of v, planning costs more than it saves.
 struct NoEarlyUpdates {
-  NoEarlyUpdates(const Model&, const Adagrad&, RowReader&, Range, Range, Timeline&) {}
+  NoEarlyUpdates(const Model&, const Update&, RowReader&, Range, Range, Timeline&) {}
   void prefetch_some(const Gradients::Writer&) {}
   void finish_row(Gradients::Writer&) {}
 };

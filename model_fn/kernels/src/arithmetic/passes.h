@@ -1,12 +1,12 @@
 // The passes over a range of rows, for any model.
 #pragma once
 
-#include "adagrad.h"
 #include "early_updates.h"
 #include "ffm.h"
 #include "fm.h"
 #include "lr.h"
 #include "row.h"
+#include "update.h"
 
 template <typename Formula>
 class Passes final : public Worker {
@@ -25,11 +25,11 @@ class Passes final : public Worker {
   }
 
   // Each row goes forward and then straight back, while its vectors are still in the cache.
-  [[gnu::flatten]] void accumulate(const Adagrad& adagrad, Range batch, Range range,
+  [[gnu::flatten]] void accumulate(const Update& update, Range batch, Range range,
                                    const Scores& scores, Gradients& gradients,
                                    Timeline& timeline) override {
     using Early = std::conditional_t<Formula::kUpdatesEarly, EarlyUpdates, NoEarlyUpdates>;
-    Early early(model_, adagrad, reader_, batch, range, timeline);
+    Early early(model_, update, reader_, batch, range, timeline);
     gradients.clear();
     Gradients::Writer writer = gradients.open();
     const auto meanwhile = [&] { early.prefetch_some(writer); };
@@ -51,8 +51,8 @@ class Passes final : public Worker {
     gradients.publish(bias_gradient);
   }
 
-  void update(const Adagrad& adagrad, std::vector<Gradients>& gradients, int share) override {
-    update_share(model_, adagrad, gradients, share);
+  void finish(const Update& update, std::vector<Gradients>& gradients, int share) override {
+    update_share(model_, update, gradients, share);
   }
 
  private:

@@ -37,41 +37,46 @@ inline void merge(const Gradients& from, Gradients& into, int share, int shares,
   into.close(writer);
 }
 
-inline void step(float& parameter, float& accumulator, float gradient, float rate) {
-  accumulator += gradient * gradient;
-  parameter -= rate * gradient / std::sqrt(accumulator);
+inline void step(Update::Rule rule, float& parameter, float& state, float gradient, float rate) {
+  if (rule == Update::kReport) {
+    state = gradient;
+    return;
+  }
+  state += gradient * gradient;
+  parameter -= rate * gradient / std::sqrt(state);
 }
 
 // The gradient is `partial + decay * parameters`.
-inline void step(float* parameters, float* accumulators, const float* partial, float decay,
-                 float rate, int64_t count) {
+inline void step(Update::Rule rule, float* parameters, float* state, const float* partial,
+                 float decay, float rate, int64_t count) {
+  if (rule == Update::kReport) return add_scaled({partial, state}, decay, parameters, count);
   for_each_vector(count, [&](int64_t at, Mask mask) {
     const Vec parameter = load(parameters + at, mask);
     const Vec gradient = load(partial + at, mask) + decay * parameter;
-    const Vec accumulator = load(accumulators + at, mask) + gradient * gradient;
-    store(accumulators + at, accumulator, mask);
+    const Vec accumulator = load(state + at, mask) + gradient * gradient;
+    store(state + at, accumulator, mask);
     store(parameters + at, parameter - rate * gradient * inverse_sqrt(accumulator), mask);
   });
 }
 
-[[gnu::always_inline]] inline void update_id(const Model& model, const Adagrad& adagrad, int64_t id,
+[[gnu::always_inline]] inline void update_id(const Model& model, const Update& update, int64_t id,
                                              Sums sums, const float* v_gradient) {
-  const float* penalties = adagrad.penalties + 2 * id;
+  const float* penalties = update.penalties + 2 * id;
   const float w_gradient = sums[kWGradient] + sums[kMass] * penalties[0] * model.w[id];
-  step(model.w[id], adagrad.w_accumulator[id], w_gradient, adagrad.linear_rate);
+  step(update.rule, model.w[id], update.w[id], w_gradient, update.linear_rate);
   if (model.width == 0) return;
-  step(model.v + id * model.width, adagrad.v_accumulator + id * model.width, v_gradient,
-       sums[kMass] * penalties[1] - sums[kSelfPairs], adagrad.factor_rate, model.width);
+  step(update.rule, model.v + id * model.width, update.v + id * model.width, v_gradient,
+       sums[kMass] * penalties[1] - sums[kSelfPairs], update.factor_rate, model.width);
 }
 
-[[gnu::always_inline]] inline void prefetch_scalars(const Model& model, const Adagrad& adagrad,
+[[gnu::always_inline]] inline void prefetch_scalars(const Model& model, const Update& update,
                                                     int64_t id) {
   __builtin_prefetch(model.w + id);
-  __builtin_prefetch(adagrad.w_accumulator + id);
-  __builtin_prefetch(adagrad.penalties + 2 * id);
+  __builtin_prefetch(update.w + id);
+  __builtin_prefetch(update.penalties + 2 * id);
 }
 
-inline void update_ids(const Model model, const Adagrad adagrad, Gradients& gradients, int share,
+inline void update_ids(const Model model, const Update update, Gradients& gradients, int share,
                        int shares) {
   int32_t* entries = gradients.selection();
   const int64_t count = select_owned(gradients, gradients.end(), share, shares, entries);
@@ -80,19 +85,19 @@ inline void update_ids(const Model model, const Adagrad adagrad, Gradients& grad
   for (int64_t i = 0; i < count; ++i) {
     if (i + ahead < count) {
       const int64_t next = gradients.id(entries[i + ahead]);
-      prefetch_scalars(model, adagrad, next);
+      prefetch_scalars(model, update, next);
       if (width > 0) {
         prefetch(model.v + next * width, width);
-        prefetch(adagrad.v_accumulator + next * width, width);
+        prefetch(update.v + next * width, width);
         prefetch(gradients.row(entries[i + ahead]), width);
       }
     }
     const int32_t entry = entries[i];
-    update_id(model, adagrad, gradients.id(entry), gradients.sums(entry), gradients.row(entry));
+    update_id(model, update, gradients.id(entry), gradients.sums(entry), gradients.row(entry));
   }
 }
 
-inline void update_share(const Model& model, const Adagrad& adagrad,
+inline void update_share(const Model& model, const Update& update,
                          std::vector<Gradients>& gradients, int share) {
   const int shares = gradients.size();
   double bias_gradient = 0;
@@ -100,6 +105,6 @@ inline void update_share(const Model& model, const Adagrad& adagrad,
     bias_gradient += gradients[other].bias_gradient();
     if (other != share) merge(gradients[other], gradients[share], share, shares, model.width);
   }
-  update_ids(model, adagrad, gradients[share], share, shares);
-  if (share == 0) step(*model.bias, *adagrad.bias_accumulator, bias_gradient, adagrad.linear_rate);
+  update_ids(model, update, gradients[share], share, shares);
+  if (share == 0) step(update.rule, *model.bias, *update.bias, bias_gradient, update.linear_rate);
 }
