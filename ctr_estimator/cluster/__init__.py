@@ -7,15 +7,12 @@ from ctr_estimator.cluster.heartbeats import ChiefHeartbeats, MemberHeartbeats
 from ctr_estimator.cluster.tasks import Cluster
 from ctr_estimator.config import Config
 from ctr_estimator.console import Console
-from feature_builder.errors import InputError
 
 
 def train(
     cluster: Cluster, config: Config, console: Console, *, overwrite: bool = False
 ) -> dict[str, Any] | None:
     """Play this process's role to the end of the run. The chief alone returns a summary."""
-    if config.kernel == "fused":
-        raise InputError("a cluster trains on stock ops. Drop --kernel fused, or unset TF_CONFIG.")
     # Estimator reads it too, and would place ops on a job "master" that no server has.
     os.environ["TF_CONFIG"] = cluster.tf_config()
     # Each task's heartbeat starts before it imports TensorFlow, which takes seconds.

@@ -27,6 +27,7 @@ def lead(
 ) -> pipeline.Summary:
     cluster = heartbeats.cluster
     list_files([*config.data, *config.valid, *config.test])
+    fused = pipeline.use_kernel(config, console)
     if config.onnx:
         onnx.check_options(config)
     # The parameter servers write their own parts of a checkpoint, from any working directory.
@@ -38,12 +39,12 @@ def lead(
             _form_cluster(heartbeats, console)
         team, servers = Trainers(heartbeats, console), len(cluster.servers)
         prepared = prepare_run(run, config, console, overwrite=overwrite, team=team)
-        model = pipeline.choose_settings(run, prepared, console, fused=False, machines=servers)
+        model = pipeline.choose_settings(run, prepared, console, fused=fused, machines=servers)
         if pipeline.resume(run, model, prepared, console):
             if not is_new:
                 _form_cluster(heartbeats, console)
             run.commit()  # the workers read the settings there
-            _train_epochs(run, model, prepared, heartbeats, console)
+            _train_epochs(run, model, prepared, heartbeats, team, console)
         if not overwrite:  # with which a restarted chief would train again, and need them
             heartbeats.dismiss("worker")
         return pipeline.finish(run, model, prepared, console)
@@ -71,7 +72,12 @@ def _form_cluster(heartbeats: ChiefHeartbeats, console: Console) -> None:
 
 
 def _train_epochs(
-    run: RunDir, model: Model, prepared: Prepared, heartbeats: ChiefHeartbeats, console: Console
+    run: RunDir,
+    model: Model,
+    prepared: Prepared,
+    heartbeats: ChiefHeartbeats,
+    team: Trainers,
+    console: Console,
 ) -> None:
     cluster = heartbeats.cluster
     shares = divide(prepared.train, cluster)
@@ -81,7 +87,7 @@ def _train_epochs(
             "rows. Pass --overwrite to start again with shards for all."
         )
     tally = Tally(run, console, len(shares))
-    hook = ChiefHook(model, prepared, heartbeats, tally, console)
+    hook = ChiefHook(model, prepared, heartbeats, team, tally, console)
     with tally.recording(prepared.train.rows):
         supervise(
             lambda stop: hook.train_shares(run.path, stop, summary_steps(prepared.train, model)),

@@ -1,6 +1,7 @@
 """The chief's side of the epochs: it trains on its own share, and keeps count of everyone's."""
 
 import functools
+import itertools
 import time
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from pydantic import BaseModel
 from ctr_estimator.cluster.heartbeats import POLL_SECONDS, ChiefHeartbeats
 from ctr_estimator.cluster.rounds import Place, Round, Sums
 from ctr_estimator.cluster.shares import ShareHook, divide
+from ctr_estimator.cluster.team import Trainers
+from ctr_estimator.cluster.validation import scorings
 from ctr_estimator.console import Console
 from ctr_estimator.estimator import Model
 from ctr_estimator.run import files
@@ -74,12 +77,26 @@ class Tally(Recorder):
         return self.run.path / f"{checkpoint}.shares"
 
 
+class _SharedEpochHook(EpochHook):
+    """Validates with the first `trainers` of the team."""
+
+    def __init__(self, team: Trainers, trainers: int, run: RunDir, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._team, self._run, self._jobs = team, run, scorings(self._valid, trainers)
+
+    def _validate(self) -> dict[str, Any]:
+        with self._run.scratch("cluster") as scratch:
+            scored = self._team.share(self._jobs, lambda job: job.run(self._graph), scratch)
+            return self._graph.metrics_of_logits(itertools.chain.from_iterable(scored))
+
+
 class ChiefHook(ShareHook):
     def __init__(
         self,
         model: Model,
         prepared: Prepared,
         heartbeats: ChiefHeartbeats,
+        team: Trainers,
         tally: Tally,
         console: Console,
     ) -> None:
@@ -91,9 +108,9 @@ class ChiefHook(ShareHook):
         shares = dict(enumerate(divide(prepared.train, cluster)))
         super().__init__(model, cluster, shares, prepared.dropout)
         finished = functools.partial(is_finished, progress, config, prepared.train.rows)
-        self._epochs = EpochHook(
-            model, prepared, progress, config.metric, finished, tally, len(cluster.servers)
-        )
+        arguments = model, prepared, progress, config.metric, finished, tally, len(cluster.servers)
+        busy = sum(share.rows > 0 for share in shares.values())  # the others have no session
+        self._epochs = _SharedEpochHook(team, busy, tally.run, *arguments)
         self._heartbeats, self._tally, self._console = heartbeats, tally, console
         self._servers: list[str | None] | None = None
         self._missed = set[int]()

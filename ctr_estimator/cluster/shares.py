@@ -48,7 +48,7 @@ class ShareHook(CountingHook):
         if not (place := self.next_place(context)):
             raise StopIteration  # which a monitored session takes as the end of its input
         if place != self.place:
-            batches_done = place.sums.rows // self._model.rows_per_call
+            batches_done = place.sums.rows // self._model.settings.batch_size
             feed = {self._epoch: place.epoch, self._batches_done: batches_done}
             context.session.run(self._seek[place.share], feed)
             self.place, (self.rows, self.weight, self.loss) = place, place.sums
@@ -59,11 +59,12 @@ class ShareHook(CountingHook):
         self.place = self.place.model_copy(update={"sums": Sums(self.rows, self.weight, self.loss)})
 
     def _batches(self) -> Any:
+        """Against the servers a call takes one step, also on the C++ ops."""
         self._epoch, self._batches_done = (tf.compat.v1.placeholder(tf.int64, []) for _ in "ab")
         datasets = {
             share: input_fn(
                 records,
-                batch_size=self._model.rows_per_call,
+                batch_size=self._model.settings.batch_size,
                 seed=self._model.settings.seed + share,
                 first_epoch=self._epoch,
                 dropout=self._dropout,

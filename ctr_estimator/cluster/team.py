@@ -39,7 +39,11 @@ class Trainers(Team):
         return self.share(jobs, lambda job: run_here(job, scratch, on_rows), scratch, on_rows)
 
     def share(
-        self, jobs: Sequence[AnyJob], do: Callable[[AnyJob], Result], scratch: Path, on_rows: OnRows
+        self,
+        jobs: Sequence[AnyJob],
+        do: Callable[[AnyJob], Result],
+        scratch: Path,
+        on_rows: OnRows = lambda rows: None,
     ) -> Iterator[Result]:
         """Yield the results in order. The chief calls `do` for its own job and any it takes."""
         folder = Path(tempfile.mkdtemp(dir=scratch))

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ctr_estimator import runtime
 from ctr_estimator.cluster.background import supervise
 from ctr_estimator.cluster.heartbeats import POLL_SECONDS, MemberHeartbeats
 from ctr_estimator.cluster.rounds import Place, Round
@@ -15,6 +16,8 @@ from ctr_estimator.cluster.team import Helper
 from ctr_estimator.console import Console
 from ctr_estimator.estimator import Model
 from ctr_estimator.run.directory import RunDir
+from ctr_estimator.scoring.scorer import EvalGraph
+from ctr_estimator.train.pipeline import use_kernel
 from input_fn.dropout import Dropout
 from input_fn.jobs import run_here
 from input_fn.manifest import Prepared
@@ -27,11 +30,12 @@ def work(heartbeats: MemberHeartbeats, console: Console) -> None:
 
 
 def load_model(run: RunDir) -> tuple[Model, Prepared]:
-    """Return what the chief has chosen. The options of this process play no part."""
+    """Return what the chief has chosen, on stock ops. The options of this process play no part."""
     assert run.state.prepared and run.state.settings
     prepared = Prepared.load(run.path / run.state.prepared)
     model = Model(run.state.config.model, prepared.schema, run.state.settings)
-    return model.with_settings(fused=False), prepared
+    threads = run.state.config.threads or runtime.default_threads()
+    return model.with_settings(fused=False, threads=threads), prepared
 
 
 def _follow_chiefs(heartbeats: MemberHeartbeats, console: Console, stop: threading.Event) -> None:
@@ -43,14 +47,21 @@ def _follow_chiefs(heartbeats: MemberHeartbeats, console: Console, stop: threadi
         if (orders := heartbeats.orders) and not orders.round:
             helper.do_any(run_here)
         elif orders:
-            model, prepared = load_model(RunDir.open(heartbeats.directory))
+            run = RunDir.open(heartbeats.directory)
+            model, prepared = load_model(run)
+            model = model.with_settings(fused=use_kernel(run.state.config, console))
             records = divide(prepared.train, cluster)[share]
             console.say(f"{cluster.task} trains on {records.rows:,} rows an epoch.")
             if not records.rows:
-                stop.wait()
-                return
+                while not stop.wait(POLL_SECONDS) and _has_chief(heartbeats, orders.token):
+                    pass
+                continue
             hook = _WorkerHook(model, heartbeats, orders.token, share, records, prepared.dropout)
             hook.train_shares(heartbeats.directory, stop)
+
+
+def _has_chief(heartbeats: MemberHeartbeats, token: str) -> bool:
+    return (orders := heartbeats.orders) is not None and orders.token == token
 
 
 class _WorkerHook(ShareHook):
@@ -69,6 +80,8 @@ class _WorkerHook(ShareHook):
 
     def begin(self) -> None:
         super().begin()
+        self._graph = EvalGraph(self._model, len(self._cluster.servers))
+        self._helper = Helper(self._heartbeats, self._stop)
         # Estimator would look for the chief's variables only every 30 s. Claim that they are ready,
         # and do the looking here.
         v1 = tf.compat.v1
@@ -86,6 +99,8 @@ class _WorkerHook(ShareHook):
             place = announced.reaching(self.place).place(self._share)
             if place.sums.rows < self._share_rows:
                 return place
+            self._graph.session = context.session
+            self._helper.do_any(lambda scoring, _, on_rows: scoring.run(self._graph, on_rows))
             self._stop.wait(POLL_SECONDS)
         return None
 

@@ -25,6 +25,7 @@ from input_fn.source import Block
 v1 = tf.compat.v1
 
 Scores = dict[str, np.ndarray]  # probability, logit, class, learned, and the model's named terms
+Feed = dict[tf.Tensor, np.ndarray]
 
 
 class EvalGraph:
@@ -57,11 +58,22 @@ class EvalGraph:
 
         Rows that have `groups` get the ranking metrics too.
         """
+        return self._metrics_over((rows, self._feeds(rows)) for rows in batches)
+
+    def metrics_of_logits(self, batches: Iterable[Rows]) -> dict[str, Any]:
+        """As `metrics`, for rows that have a `logit` in place of their ids."""
+        fed = {name: self._inputs[name] for name in ("labels", "weights")}
+        fed["logit"] = self._predictions["logit"]
+        return self._metrics_over(
+            (rows, [{tensor: rows[name] for name, tensor in fed.items()}]) for rows in batches
+        )
+
+    def _metrics_over(self, batches: Iterable[tuple[Rows, Iterable[Feed]]]) -> dict[str, Any]:
         self.session.run(self._reset)
         step, is_grouped = (self._accumulate, self._predictions["logit"]), False
         with ScoredGroups() as groups:
-            for rows in batches:
-                logits = [self.session.run(step, feed)[1] for feed in self._feeds(rows)]
+            for rows, feeds in batches:
+                logits = [self.session.run(step, feed)[1] for feed in feeds]
                 if is_grouped := "groups" in rows:
                     groups.add(rows["groups"], np.hstack(logits), rows["labels"], rows["weights"])
             ranking = groups.rank(self._entropy) if is_grouped else {}
