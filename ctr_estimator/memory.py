@@ -16,8 +16,8 @@ def cells_per_row(spec: ModelSpec, layout: Layout, settings: Settings) -> int:
     """The width of the widest tensor that a batch makes."""
     if spec.cells_per_row:
         return spec.cells_per_row(layout, settings)
-    slots = len(layout.slot_fields)
-    return slots if settings.fused else slots * max(spec.embedding_width(layout, settings), 1)
+    entries = layout.entries
+    return entries if settings.fused else entries * max(spec.embedding_width(layout, settings), 1)
 
 
 def memory_needed(model: str, layout: Layout, settings: Settings) -> int:

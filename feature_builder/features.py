@@ -3,40 +3,34 @@
 B rows, S slots, L entries of a list, D entries of a vector, U distinct values.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from feature_builder import lookups
+from feature_builder.lookups import Owners
 from feature_builder.parsing import spelling_ops, time_ops
 from feature_builder.parsing.cells import VALUES_SUFFIX
-from feature_builder.parsing.fingerprints import fingerprint, fingerprints_of
+from feature_builder.parsing.fingerprints import fingerprints_of
+from feature_builder.raw import Coded, Raw, each_value, fitted, without_gaps
 from feature_builder.schema import FIRST_VALUE, MISSING, RARE, SCALED_LIMIT, Column, Field, Schema
 from feature_builder.trees import graph
 from feature_builder.trees.forest import Pair, TreeInput, Trees
 
 FeatureColumn = Any  # TensorFlow does not export their base class
-
-
-class Coded(NamedTuple):
-    """A raw column as its distinct values, so that each of them is looked up once."""
-
-    distinct: tf.Tensor  # [U]
-    index: tf.Tensor  # [B], or [B, L] for a list
-
-
-Raw = Mapping[str, tf.Tensor | Coded]
+ByField = dict[str, tf.Tensor]  # each [B], or [B, L] for a list or a vector
 
 
 def build_features(schema: Schema) -> "Features":
     """Return the schema's feature columns and field map, ready to encode raw tensors."""
     keys = {field.name: f"field_{place}" for place, field in enumerate(schema.fields)}
-    columns = {field.name: _feature_column(field, keys, schema) for field in schema.fields}
-    return Features(schema, columns, keys, schema.layout().slot_fields)
+    return Features(schema, keys, schema.layout().slot_fields)
 
 
 def _feature_column(field: Field, keys: dict[str, str], schema: Schema) -> FeatureColumn:
@@ -60,83 +54,94 @@ def _feature_column(field: Field, keys: dict[str, str], schema: Schema) -> Featu
 @dataclass(frozen=True)
 class Features:
     schema: Schema
-    columns: dict[str, FeatureColumn]  # by field
     keys: dict[str, str]  # what a feature column calls its field, whose own name may be any text
     slot_fields: tuple[int, ...]
 
-    def encode(self, raw: Raw) -> dict[str, tf.Tensor]:
-        """Take raw columns to `ids` and `values` [B, S] and, with trees, their `margin` [B]."""
+    @cached_property
+    def columns(self) -> dict[str, FeatureColumn]:
+        """By field. `encode` gives the same ids, but looks up many vocabularies in one table."""
+        return {f.name: _feature_column(f, self.keys, self.schema) for f in self.schema.fields}
+
+    def encode(self, raw: Raw, ragged: bool = False) -> dict[str, tf.Tensor]:
+        """Take raw columns to `ids` and `values` [B, S] and, with trees, their `margin` [B].
+
+        If `ragged`, `ids` and `values` [E] leave out the padding of lists. They then come with
+        their `slots` [E], the rows' `lengths` [B], and the `padded_ids` [B, S].
+        """
         fields, encoded = self.schema.fields, {}
-        raw = self._without_gaps(raw)
+        raw = without_gaps(self.schema, raw)
         local = self._local_ids(raw)
-        ids = [_model_ids(field, local[field.name]) for field in fields if field.name in local]
+        ids = {f.name: _model_ids(f, local[f.name]) for f in fields if f.name in local}
+        leaf_ids = []
         if forest := self.schema.forest:
             inputs = self._tree_inputs(raw, local, forest.inputs)
             leaves, encoded["margin"] = self.walk(forest.trees, inputs)
-            ids.append(leaves[:, : len(fields) - len(local)] + FIRST_VALUE)
-        slots = [field.slots for field in fields]
-        first_ids = np.repeat([field.runs[0][0] for field in fields], slots).astype(np.int32)
-        encoded["ids"] = _side_by_side(ids) + first_ids
+            leaf_ids.append(leaves[:, : len(fields) - len(local)] + FIRST_VALUE)
+        first_ids = np.array([field.runs[0][0] for field in fields], np.int32)[self._fields]
+        scales = np.array([field.scale for field in fields], np.float32)[self._fields]
+        padded_ids = _side_by_side([*self._padded(ids), *leaf_ids]) + first_ids
+        if self.schema.constant_values() is not None:
+            values = tf.broadcast_to(scales, tf.shape(padded_ids))
+            return encoded | {"ids": padded_ids, "values": values}
 
-        scales = np.repeat([field.scale for field in fields], slots).astype(np.float32)
-        values = [self._values(field, raw, local.get(field.name)) for field in fields]
-        if all(value is None for value in values):
-            encoded["values"] = tf.broadcast_to(scales, tf.shape(encoded["ids"]))
-        else:
-            ones = tf.ones(tf.shape(encoded["ids"])[:1])
-            encoded["values"] = _side_by_side([ones if v is None else v for v in values]) * scales
-        return encoded
+        ones = tf.ones(tf.shape(next(iter(ids.values())))[:1])
+        values = {f.name: self._values(f, raw, local.get(f.name), ones) for f in fields}
+        if not ragged:
+            values = _side_by_side(self._padded(values)) * scales
+            return encoded | {"ids": padded_ids, "values": values}
+
+        slots, kept = self._slots_in_use(local), _side_by_side(self._kept(local, ones))
+        places = tf.reshape(tf.where(tf.reshape(kept > 0, [-1])), [-1])
+        by_slot = {
+            "ids": _side_by_side([*ids.values(), *leaf_ids]) + tf.gather(first_ids, slots),
+            "values": _side_by_side(values.values()) * tf.gather(scales, slots),
+            "slots": tf.broadcast_to(slots, tf.shape(kept)),
+        }
+        encoded |= {name: tf.gather(tf.reshape(x, [-1]), places) for name, x in by_slot.items()}
+        lengths = tf.cast(tf.reduce_sum(kept, axis=1), tf.int32)
+        return encoded | {"lengths": lengths, "padded_ids": padded_ids}
 
     def tree_inputs(self, raw: Raw, inputs: Sequence[TreeInput]) -> tf.Tensor:
         """Return the float64 matrix [B, C] that trees with these inputs see."""
         return self._tree_inputs(raw, self._local_ids(raw), inputs)
 
-    # The ONNX export replaces the next five steps, which it cannot convert as they are.
+    # The ONNX export replaces the next six steps, which it cannot convert as they are.
 
-    def category_ids(self, field: Field, tokens: tf.Tensor) -> tf.Tensor:
-        """Take tokens [U] to their local ids."""
-        column, key = self.columns[field.name], self.keys[field.name]
-        tokens = spelling_ops.respelt(tokens, self.schema.column(field.sources[0]).spelling or ())
-        if field.encoding == "vocabulary":
-            return _apply(column, {key: fingerprint(tokens)})
-        return tf.where(tf.equal(tokens, ""), MISSING, _apply(column, {key: tokens}) + FIRST_VALUE)
+    def groups(self) -> list[list[Field]]:
+        return lookups.groups_of(self.schema)
 
-    def bin_ids(self, field: Field, numbers: tf.Tensor) -> tf.Tensor:
-        """Not `bucketized_column`, which compares in float32 and gives NaN the top bin."""
-        edges = tf.constant((-np.inf,) * FIRST_VALUE + field.edges, tf.float64)
-        bins = tf.raw_ops.UpperBound(sorted_inputs=[edges], values=numbers[tf.newaxis])
-        return tf.where(tf.math.is_finite(numbers), tf.reshape(bins, [-1]), MISSING)
+    def category_ids(self, fields: Sequence[Field], tokens: tf.Tensor, owners: Owners) -> tf.Tensor:
+        """Take tokens [U] to their local ids. The fields of a group are all spelt alike."""
+        first = fields[0]
+        tokens = spelling_ops.respelt(tokens, self.schema.column(first.name).spelling or ())
+        if first.encoding == "vocabulary":
+            vocabularies = [self.schema.vocabularies[field.name] for field in fields]
+            return lookups.vocabulary_ids(vocabularies, tokens, owners)
+        buckets = self._apply(first, {first.name: tokens})
+        return tf.where(tf.equal(tokens, ""), MISSING, buckets + FIRST_VALUE)
+
+    def bin_ids(self, fields: Sequence[Field], numbers: tf.Tensor, owners: Owners) -> tf.Tensor:
+        return lookups.bin_ids([field.edges for field in fields], numbers, owners)
 
     def calendar(self, column: Column, times: tf.Tensor) -> list[tf.Tensor]:
         """Take text [U] to its year, month, day and hour."""
         return time_ops.calendar(times, column.name, column.time_format)
 
     def cross_buckets(self, field: Field, local_ids: list[tf.Tensor]) -> tf.Tensor:
-        keys = [self.keys[name] for name in field.sources]
-        return _apply(self.columns[field.name], dict(zip(keys, local_ids, strict=True)))
+        return self._apply(field, dict(zip(field.sources, local_ids, strict=True)))
 
     def walk(self, trees: Trees, inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return graph.walk(trees, inputs)
 
-    def _without_gaps(self, raw: Raw) -> Raw:
-        """Move each list's entries to its front, so that padding never crowds them out."""
-        moved = dict(raw)
-        for column in self.schema.columns:
-            is_plain_list = column.multi_valued and not column.history_of
-            if is_plain_list and not isinstance(entries := raw[column.name], Coded):
-                order = tf.argsort(tf.cast(tf.equal(entries, ""), tf.int32), stable=True)
-                moved[column.name] = tf.gather(entries, order, batch_dims=1)
-                if column.has_values and (name := column.name + VALUES_SUFFIX) in raw:
-                    values = _fit(raw[name], tf.shape(entries)[1])
-                    moved[name] = tf.gather(values, order, batch_dims=1)
-        for group in self.schema.histories:
-            moved |= _latest_entries(group, raw)
-        return moved
-
-    def _local_ids(self, raw: Raw) -> dict[str, tf.Tensor]:
-        """Return each field's own ids: [B], or [B, slots] for a list or a vector."""
-        local: dict[str, tf.Tensor] = {}
+    def _local_ids(self, raw: Raw) -> ByField:
+        """A list is only as wide as the longest of these rows needs."""
+        local: ByField = {}
+        for group in self.groups():
+            ids = tf.unstack(self._group_ids(group, raw), len(group))
+            local |= zip(names_of(group), ids, strict=True)
         for field in self.schema.fields:
+            if field.name in local or field.encoding == "leaf":
+                continue
             if field.encoding == "cross":
                 crossed = [tf.cast(local[name], tf.int64) for name in field.sources]
                 bucket = self.cross_buckets(field, crossed) % (field.size - FIRST_VALUE)
@@ -144,10 +149,56 @@ class Features:
             elif field.encoding == "vector":
                 own_ids = np.arange(FIRST_VALUE, field.size, dtype=np.int32)
                 local[field.name] = tf.where(tf.math.is_finite(raw[field.name]), own_ids, MISSING)
-            elif field.encoding != "leaf":
-                ids = _each_value(self._source(field, raw), partial(self._look_up, field))
-                local[field.name] = _fit(ids, field.slots) if ids.shape.rank == 2 else ids
+            elif field.encoding in ("hour", "weekday"):
+                local |= self._time_ids(field.sources[0], raw)
+            else:
+                ids = each_value(self._source(field, raw), partial(self._look_up, [field], 0))
+                if ids.shape.rank == 2:
+                    ids = fitted(ids, tf.minimum(tf.maximum(tf.shape(ids)[1], 1), field.slots))
+                local[field.name] = ids
         return local
+
+    def _group_ids(self, group: Sequence[Field], raw: Raw) -> tf.Tensor:
+        """Return [C, B]."""
+        if coded := raw.get(names_of(group)):
+            return each_value(coded, partial(self._look_up, group, coded.owners))
+        columns = [tf.convert_to_tensor(raw[field.name]) for field in group]
+        cells = tf.stack([x if x.shape.rank == 1 else x[:, 0] for x in columns])
+        owners = tf.broadcast_to(np.arange(len(group))[:, np.newaxis], tf.shape(cells))
+        return each_value(cells, partial(self._look_up, group, tf.reshape(owners, [-1])))
+
+    def _look_up(self, fields: Sequence[Field], owners: Owners, x: tf.Tensor) -> tf.Tensor:
+        look_up = self.category_ids if fields[0].is_categorical else self.bin_ids
+        return look_up(fields, x, owners)
+
+    def _time_ids(self, name: str, raw: Raw) -> ByField:
+        """Return the hour and the weekday, which share the reading of the time."""
+        column, times = self.schema.column(name), raw[name]
+        x = times.distinct if isinstance(times, Coded) else tf.reshape(times, [-1])
+        if column.takes_numbers:
+            hours, known = time_ops.hours_of_unix(x)
+        else:
+            hours, known = time_ops.hours_of(*self.calendar(column, x)), tf.not_equal(x, "")
+        parts, local = {"hour": time_ops.hour(hours), "weekday": time_ops.weekday(hours)}, {}
+        for field in self.schema.fields:
+            if field.encoding in parts and field.sources == (name,):
+                ids = tf.where(
+                    known, tf.cast(parts[field.encoding], tf.int32) + FIRST_VALUE, MISSING
+                )
+                local[field.name] = tf.gather(ids, times.index) if isinstance(times, Coded) else ids
+        return local
+
+    def _apply(self, field: Field, inputs: ByField) -> tf.Tensor:
+        """Run a stock column on flat inputs, given as sparse since it drops "" from dense ones."""
+        rows = tf.size(next(iter(inputs.values())), out_type=tf.int64)
+        positions = tf.pad(tf.expand_dims(tf.range(rows), 1), [[0, 0], [0, 1]])
+        shape = tf.stack([rows, 1])
+        sparse = {
+            self.keys[name]: tf.SparseTensor(positions, x, shape) for name, x in inputs.items()
+        }
+        cache = tf.__internal__.feature_column.FeatureTransformationCache(sparse)
+        column = _feature_column(field, self.keys, self.schema)
+        return tf.cast(column.get_sparse_tensors(cache, None).id_tensor.values, tf.int32)
 
     def _source(self, field: Field, raw: Raw) -> tf.Tensor | Coded:
         """Return what a field reads: its column or, of a vector, float64 [B, D] or a part [B]."""
@@ -162,42 +213,61 @@ class Features:
         known = tf.reduce_sum(tf.cast(tf.math.is_finite(column), tf.float64), axis=1)
         return tf.sqrt(squares / known)  # NaN, and so missing, if no entry is known
 
-    def _look_up(self, field: Field, x: tf.Tensor) -> tf.Tensor:
-        """Bins and hours are ids already, which their identity columns would only pass on."""
-        column = self.schema.column(field.sources[0])
-        if field.is_categorical:
-            return self.category_ids(field, x)
-        if field.encoding in ("bins", "scaled"):
-            return self.bin_ids(field, x)
-        if column.takes_numbers:
-            hours, known = time_ops.hours_of_unix(x)
-        else:
-            hours, known = time_ops.hours_of(*self.calendar(column, x)), tf.not_equal(x, "")
-        part = time_ops.hour(hours) if field.encoding == "hour" else time_ops.weekday(hours)
-        return tf.where(known, tf.cast(part, tf.int32) + FIRST_VALUE, MISSING)
-
-    def _values(self, field: Field, raw: Raw, local: tf.Tensor | None) -> tf.Tensor | None:
-        """Return a field's values before scaling, or None if they are all 1."""
+    def _values(self, field: Field, raw: Raw, local: tf.Tensor, ones: tf.Tensor) -> tf.Tensor:
+        """Return a field's values before scaling. Most fields have `ones` [B]."""
         if field.encoding == "scaled":
-            x = _each_value(raw[field.name], lambda x: (x - field.center) / field.spread)
+            x = each_value(raw[field.name], lambda x: (x - field.center) / field.spread)
             x = tf.cast(tf.clip_by_value(x, -SCALED_LIMIT, SCALED_LIMIT), tf.float32)
             return tf.where(tf.equal(local, MISSING), 1.0, x)
         if field.encoding == "vector":
             return tf.cast(_standardised(field, raw[field.name]), tf.float32)
         if local is None or local.shape.rank == 1:
-            return None
+            return ones
         values, filled = 1.0, tf.not_equal(local, MISSING)
         if (name := field.name + VALUES_SUFFIX) in raw and name not in self.keys:
-            values = _fit(raw[name], field.slots)
+            values = fitted(raw[name], tf.shape(local)[1])
             values = tf.where(tf.math.is_finite(values), values, 0.0)
         # An empty list is one MISSING, which weighs as much as a usual row.
-        empty = ~tf.reduce_any(filled, axis=1, keepdims=True) & (np.arange(field.slots) == 0)
+        empty = ~tf.reduce_any(filled, axis=1, keepdims=True) & _is_first(local)
         plain_scale = sum(other.encoding != "leaf" for other in self.schema.fields) ** -0.5
         return tf.where(filled, values, tf.where(empty, plain_scale / (field.scale or 1), 0.0))
 
-    def _tree_inputs(
-        self, raw: Raw, local: dict[str, tf.Tensor], inputs: Sequence[TreeInput]
-    ) -> tf.Tensor:
+    @cached_property
+    def _fields(self) -> np.ndarray:
+        return np.array(self.slot_fields)
+
+    def _padded(self, parts: ByField) -> Iterable[tf.Tensor]:
+        lists = {f.name: fitted(parts[f.name], f.slots) for f in self.schema.list_fields}
+        return (parts | lists).values()
+
+    def _slots_in_use(self, local: ByField) -> tf.Tensor:
+        """Return the slot of each column, once the fields stand side by side."""
+        numbers = np.arange(len(self._fields), dtype=np.int32)
+        ends = tf.zeros_like(numbers) + len(numbers)
+        for field in self.schema.list_fields:
+            own = self.schema.slots[field.name]
+            is_own = (own.start <= numbers) & (numbers < own.stop)
+            ends = tf.where(is_own, own.start + tf.shape(local[field.name])[1], ends)
+        return tf.cast(tf.reshape(tf.where(tf.less(numbers, ends)), [-1]), tf.int32)
+
+    def _kept(self, local: ByField, ones: tf.Tensor) -> Iterable[tf.Tensor]:
+        """Mark with 1 a list's entries, and its first slot. Aligned histories keep the same."""
+        kept = {field.name: ones for field in self.schema.fields}
+        kept |= {name: tf.ones(tf.shape(local[name])) for name in self.schema.vector_fields}
+        lists = [[column.name for column in group] for group in self.schema.histories]
+        lists += [
+            [f.name] for f in self.schema.list_fields if not self.schema.column(f.name).history_of
+        ]
+        for names in lists:
+            filled = tf.not_equal(sum(local[name] for name in names), MISSING)
+            kept |= dict.fromkeys(names, tf.cast(filled | _is_first(filled), tf.float32))
+        return kept.values()
+
+    def _tree_inputs(self, raw: Raw, local: ByField, inputs: Sequence[TreeInput]) -> tf.Tensor:
+        for group in self.groups():
+            if group[0].encoding == "bins" and (coded := raw.get(names_of(group))):
+                numbers = tf.unstack(each_value(coded, tf.identity), len(group))
+                raw = {**raw, **dict(zip(names_of(group), numbers, strict=True))}
         fields, columns = {field.name: field for field in self.schema.fields}, []
         pairs = dict.fromkeys(item.pair for item in inputs if item.pair)
         pair_ids = {pair: _pair_ids(pair, local) for pair in pairs}
@@ -207,10 +277,12 @@ class Features:
                 continue
             field, ids = fields[item.field], local[item.field]
             if item.view in ("number", "vector"):
-                x = _each_value(self._source(field, raw), tf.identity)
+                x = each_value(self._source(field, raw), tf.identity)
                 columns.append(tf.where(tf.math.is_finite(x), x, np.float64("nan")))
             elif item.view == "bag":
-                columns.append(_bag(item.table, field.size, ids, self._values(field, raw, ids)))
+                columns.append(
+                    _bag(item.table, field.size, ids, self._values(field, raw, ids, None))
+                )
             else:
                 # A value that joined the vocabulary after the trees grew is still rare to them.
                 grown = np.full(field.size - len(item.table), item.table[RARE])
@@ -218,49 +290,12 @@ class Features:
         return tf.ensure_shape(_side_by_side(columns), [None, sum(i.width for i in inputs)])
 
 
-def _apply(column: FeatureColumn, inputs: dict[str, tf.Tensor]) -> tf.Tensor:
-    """Run a stock column on flat inputs, given as sparse since it drops "" from dense ones."""
-    rows = tf.size(next(iter(inputs.values())), out_type=tf.int64)
-    positions = tf.pad(tf.expand_dims(tf.range(rows), 1), [[0, 0], [0, 1]])
-    shape = tf.stack([rows, 1])
-    sparse = {key: tf.SparseTensor(positions, x, shape) for key, x in inputs.items()}
-    cache = tf.__internal__.feature_column.FeatureTransformationCache(sparse)
-    return tf.cast(column.get_sparse_tensors(cache, None).id_tensor.values, tf.int32)
+def names_of(group: Sequence[Field]) -> tuple[str, ...]:
+    return tuple(field.name for field in group)
 
 
-def _each_value(column: tf.Tensor | Coded, function: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
-    if isinstance(column, Coded):
-        return tf.gather(function(column.distinct), column.index)
-    if column.shape.rank == 1:
-        return function(column)
-    found = tf.reshape(function(tf.reshape(column, [-1])), tf.shape(column))
-    return tf.ensure_shape(found, column.shape)
-
-
-def _latest_entries(group: list[Column], raw: Raw) -> Raw:
-    """Cut aligned histories alike. A place is padding only if it is empty in all of them."""
-    masks = [
-        _each_value(raw[c.name], lambda x: tf.cast(tf.not_equal(x, ""), tf.int32)) for c in group
-    ]
-    length = tf.reduce_max([1, *(tf.shape(mask)[1] for mask in masks)])
-    filled = tf.minimum(sum(_fit(mask, length) for mask in masks), 1)
-    is_recent = tf.cumsum(filled, axis=1, reverse=True) <= group[0].slots
-    order = tf.argsort(1 - filled * tf.cast(is_recent, tf.int32), stable=True)[:, : group[0].slots]
-
-    def moved(entries: tf.Tensor, padding: tf.Tensor) -> tf.Tensor:
-        missing = [tf.shape(entries)[0], length - tf.shape(entries)[1]]
-        return tf.gather(tf.concat([entries, tf.fill(missing, padding)], 1), order, batch_dims=1)
-
-    latest: dict[str, tf.Tensor | Coded] = {}
-    for column in group:
-        if isinstance(entries := raw[column.name], Coded):  # whose last value is ""
-            index = moved(entries.index, tf.size(entries.distinct) - 1)
-            latest[column.name] = Coded(entries.distinct, index)
-        else:
-            latest[column.name] = moved(entries, "")
-        if column.has_values and (name := column.name + VALUES_SUFFIX) in raw:
-            latest[name] = moved(_fit(raw[name], length), 0.0)
-    return latest
+def _is_first(entries: tf.Tensor) -> tf.Tensor:
+    return tf.equal(tf.range(tf.shape(entries)[1]), 0)
 
 
 def _standardised(field: Field, vectors: tf.Tensor) -> tf.Tensor:
@@ -270,13 +305,6 @@ def _standardised(field: Field, vectors: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.math.is_finite(vectors), x, np.float64(0))
 
 
-def _fit(entries: tf.Tensor, slots: int | tf.Tensor) -> tf.Tensor:
-    """Keep the first entries of each list [B, L], and pad a short one with 0."""
-    kept = entries[:, :slots]
-    padded = tf.pad(kept, [[0, 0], [0, slots - tf.shape(kept)[1]]])
-    return tf.ensure_shape(padded, [None, tf.get_static_value(slots)])
-
-
 def _model_ids(field: Field, local: tf.Tensor) -> tf.Tensor:
     """Return ids less the field's first, which is added to all fields at once."""
     if len(field.runs) == 1:
@@ -284,14 +312,16 @@ def _model_ids(field: Field, local: tf.Tensor) -> tf.Tensor:
     return tf.gather((field.ids - field.runs[0][0]).astype(np.int32), local)
 
 
-def _side_by_side(parts: list[tf.Tensor]) -> tf.Tensor:
+def _side_by_side(parts: Iterable[tf.Tensor]) -> tf.Tensor:
     """Join tensors [B] and [B, n] into columns. Stacking rows and transposing once is quicker."""
-    if all(part.shape.rank == 1 for part in parts):
-        return tf.transpose(tf.stack(parts))
-    return tf.concat([tf.expand_dims(p, 1) if p.shape.rank == 1 else p for p in parts], axis=1)
+    blocks = list[tf.Tensor]()
+    for rank, run in itertools.groupby(parts, lambda part: part.shape.rank):
+        alike = list(run)
+        blocks += [tf.transpose(tf.stack(alike))] if rank == 1 else alike
+    return tf.concat(blocks, axis=1)
 
 
-def _pair_ids(pair: Pair, local: dict[str, tf.Tensor]) -> tf.Tensor:
+def _pair_ids(pair: Pair, local: ByField) -> tf.Tensor:
     """Return [B]: each row's place in the pair's vocabulary, as a local id."""
     first, second = (
         tf.cast(tf.where(local[name] < size, local[name], RARE), tf.int64)

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from feature_builder.inference.bins import log_loss_sum
+from feature_builder.ragged import Ragged
 from feature_builder.schema import FIRST_VALUE, MISSING, RARE, Field, Schema
 from feature_builder.trees.rows import Rows
 from feature_builder.turnover import turnover, unseen_by_chance
@@ -110,13 +111,16 @@ class GroupCounter:
         return cls(schema, {name: each.frequent for name, each in profile.items()}, schema.counts)
 
     def add(self, rows: Rows) -> Self:
-        own, slots = self._own_group[rows.cells], rows.cells.shape[1]
-        groups = np.where(own, own, np.where(self._counts[rows.cells] > 0, *self._shared))
+        ids = Ragged.of(rows.cells)
+        groups = self._own_group[ids.entries]
+        others = np.flatnonzero(groups == 0)
+        is_unseen = self._counts[ids.entries[others]] <= 0
+        groups[others] = self._shared[is_unseen.astype(int), ids.slots[others]]
         for sums, amounts in zip(self._sums, (rows.weights, rows.clicks), strict=True):
-            used = amounts > 0
-            sums += np.bincount(groups[used].ravel(), np.repeat(amounts[used], slots), len(sums))
-        for name, slot in self._first_slots.items():
-            self._empty[name] += float(rows.weights @ (groups[:, slot] == self._runs[name].start))
+            sums += np.bincount(groups, ids.each_entry(amounts), len(sums))
+        firsts = self._own_group[rows.cells[:, list(self._first_slots.values())]]
+        for name, own in zip(self._first_slots, firsts.T, strict=True):
+            self._empty[name] += float(rows.weights @ (own == self._runs[name].start))
         self._weight += float(rows.weights.sum(dtype=float))
         return self
 

@@ -10,29 +10,19 @@ from feature_builder.schema import Column, Schema
 IDS = "encoded_ids"  # no signature names this tensor, but the server watches it
 
 
-def serving_input_receiver(schema: Schema) -> tf.estimator.export.ServingInputReceiver:
+def serving_input_receiver(
+    schema: Schema, ragged: bool = False
+) -> tf.estimator.export.ServingInputReceiver:
+    """Its features are those of `Features.encode`."""
     serialized = tf.compat.v1.placeholder(tf.string, [None], name="examples")
-    spec = {}
-    for column in schema.columns:
-        spec[column.name] = tf.io.RaggedFeature(tf.as_dtype(column.example_type))
-        if column.has_values:
-            spec[column.name + VALUES_SUFFIX] = tf.io.RaggedFeature(tf.float32)
-    parsed = tf.io.parse_example(serialized, spec)
-
-    defaults = {}
-    for column in schema.columns:
-        read = _vectors if column.kind == "vector" else _raw
-        entries = defaults[column.name] = read(column, parsed[column.name])
-        if column.has_values:
-            name = column.name + VALUES_SUFFIX
-            defaults[name] = parsed[name].to_tensor(1.0, shape=tf.shape(entries))
+    defaults = _parsed(schema, serialized)
     raw = {
         name: tf.compat.v1.placeholder_with_default(x, [None, *x.shape[1:]], f"input_{place}")
         for place, (name, x) in enumerate(defaults.items())
     }
     vectors = {c.name: _checked(c, raw[c.name]) for c in schema.columns if c.kind == "vector"}
-    features = build_features(schema).encode(raw | vectors)
-    features["ids"] = tf.identity(features["ids"], name=IDS)
+    features = build_features(schema).encode(raw | vectors, ragged)
+    tf.identity(features.pop("padded_ids", features["ids"]), name=IDS)
     inputs = {own: raw[name] for name, own in schema.input_names().items()}
     return tf.estimator.export.ServingInputReceiver(features, inputs, {"examples": serialized})
 
@@ -49,6 +39,39 @@ def missing_row(schema: Schema) -> dict[str, np.ndarray]:
         if column.has_values:
             row[column.name + VALUES_SUFFIX] = np.ones((1, 1), np.float32)
     return {own: row[name] for name, own in schema.input_names().items()}
+
+
+def _parsed(schema: Schema, serialized: tf.Tensor) -> dict[str, tf.Tensor]:
+    spec = {}
+    for column in schema.columns:
+        spec[column.name] = tf.io.RaggedFeature(tf.as_dtype(column.example_type))
+        if column.has_values:
+            spec[column.name + VALUES_SUFFIX] = tf.io.RaggedFeature(tf.float32)
+    parsed = tf.io.parse_example(serialized, spec)
+
+    raw, groups = {}, dict[tuple[str, bool], list[Column]]()
+    for column in schema.columns:
+        if not column.holds_lists:
+            groups.setdefault((column.example_type, column.takes_numbers), []).append(column)
+            continue
+        read = _vectors if column.kind == "vector" else _raw
+        entries = raw[column.name] = read(column, parsed[column.name])
+        if column.has_values:
+            name = column.name + VALUES_SUFFIX
+            raw[name] = parsed[name].to_tensor(1.0, shape=tf.shape(entries))
+    for group in groups.values():
+        names = [column.name for column in group]
+        cells = _raw(group[0], _end_to_end([parsed[name] for name in names]))
+        raw |= zip(names, tf.unstack(tf.reshape(cells, [len(names), -1])), strict=True)
+    return {name: raw[name] for name in spec}
+
+
+def _end_to_end(columns: list[tf.RaggedTensor]) -> tf.RaggedTensor:
+    """As `tf.concat`, which would add several ops for each column."""
+    splits = tf.stack([column.row_splits for column in columns])
+    lengths = tf.reshape(splits[:, 1:] - splits[:, :-1], [-1])
+    entries = tf.concat([column.flat_values for column in columns], axis=0)
+    return tf.RaggedTensor.from_row_lengths(entries, lengths, validate=False)
 
 
 def _checked(column: Column, vectors: tf.Tensor) -> tf.Tensor:

@@ -24,6 +24,7 @@ from feature_builder.trees.forest import Forest
 # A field numbers its values from 0, and these two come first.
 MISSING, RARE, FIRST_VALUE = 0, 1, 2
 SCALED_LIMIT = 10.0  # standard deviations, for a scaled number and for a vector's entries
+_PADDING_TO_SKIP = 200  # slots
 
 Kind = Literal["categorical", "numeric", "timestamp", "vector"]
 ExampleType = Literal["string", "int64", "float32"]
@@ -120,6 +121,11 @@ class Layout:
     def entries(self) -> int:
         """The slots that a usual row fills, which are what it costs."""
         return len(self.slot_fields) - self.usual_padding
+
+    @property
+    def is_mostly_padding(self) -> bool:
+        """Whether an export should take rows ragged. With little padding, padded is quicker."""
+        return self.usual_padding > max(self.entries, _PADDING_TO_SKIP)
 
     @property
     def field_count(self) -> int:

@@ -1,10 +1,15 @@
 """The `input_fn`: prepared TFRecords to batches."""
 
+import numpy as np
 import tensorflow as tf
 
+from feature_builder.ragged import Ragged
 from input_fn.dropout import Dropout
-from input_fn.records import Records, dtype_of
+from input_fn.records import BY_SLOT, Records, dtype_of
 
+Tensors = dict[str, tf.Tensor]  # some rows, as in `records.as_arrays`
+
+_BY_ENTRY = (*BY_SLOT, "slots")
 _plain = tf.autograph.experimental.do_not_convert  # converting takes longer than a small epoch
 
 
@@ -17,12 +22,16 @@ def input_fn(
     seed: int = 0,
     first_epoch: int = 0,
     dropout: Dropout | None = None,
+    as_stored: bool = False,
 ) -> tf.data.Dataset:
     """Return batches of (features, labels). An epoch's last batch may be short.
 
     The features are `ids` and `values` [B, S], `weights` [B] and, with trees, `margin` [B].
     An epoch's order depends only on its number and the seed, so a resumed run sees the same rows.
     For training, pass the prepared data's `dropout`, which teaches the model its unseen ids.
+
+    Our models are quicker on rows `as_stored`: ragged if there are lists, as `Features.encode`
+    describes, and with `values` [S] if every row has the same.
     """
     files = tf.constant([str(path) for path in records.files], tf.string)
 
@@ -46,24 +55,25 @@ def input_fn(
             rows = _decode(blocks, records)
             if dropout:
                 lots = tf.cast(tf.stack([seed, key, place]), tf.int64)
-                ids = tf.numpy_function(
-                    dropout.applied, [rows["ids"], lots], tf.int32, stateful=False
-                )
-                rows["ids"] = tf.ensure_shape(ids, rows["ids"].shape)
+                rows["ids"] = _with_dropout(rows, dropout, lots, records)
             if not shuffle:
                 return rows
-            places = order(tf.size(rows["labels"]), key + 1 + place)
-            return {name: tf.gather(array, places) for name, array in rows.items()}
+            return _gathered(rows, order(tf.size(rows["labels"]), key + 1 + place))
 
         places = order(len(records.files), key) if shuffle else tf.range(len(records.files))
         shards = tf.data.Dataset.from_tensor_slices(places).flat_map(read_shard)
-        return shards.enumerate().map(decode).prefetch(1).rebatch(batch_size)
+        decoded = shards.enumerate().map(decode).prefetch(1)
+        if records.padding:
+            return _ragged_batches(decoded, batch_size, records.rows)
+        return decoded.rebatch(batch_size)
 
     @_plain
     def with_labels(rows: dict[str, tf.Tensor]) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
         features = dict(rows)
         if records.values is not None:
-            features["values"] = tf.broadcast_to(records.values, tf.shape(rows["ids"]))
+            features["values"] = tf.constant(records.values)
+        if not as_stored:
+            features = _padded(features, records)
         return features, features.pop("labels")
 
     options = tf.data.Options()
@@ -78,5 +88,83 @@ def _decode(blocks: tf.Tensor, records: Records) -> dict[str, tf.Tensor]:
     rows = {}
     for name, parts in tf.io.parse_example(blocks, spec).items():
         flat = tf.io.decode_raw(tf.strings.reduce_join(parts), dtype_of(name))
-        rows[name] = tf.reshape(flat, [-1, records.slots]) if name in ("ids", "values") else flat
+        is_padded = name in BY_SLOT and not records.padding
+        rows[name] = tf.reshape(flat, [-1, records.slots]) if is_padded else flat
+    if records.padding:
+        rows["slots"] = tf.cast(rows["slots"], tf.int32)
     return rows
+
+
+def _with_dropout(rows: Tensors, dropout: Dropout, key: tf.Tensor, records: Records) -> tf.Tensor:
+    def applied(key: np.ndarray, ids: np.ndarray, *shape: np.ndarray) -> np.ndarray:
+        if not shape:
+            return dropout.applied(ids, key)
+        slots, lengths = shape
+        return dropout.applied(Ragged(ids, slots, lengths, records.padding_ids), key).entries
+
+    arrays = [rows[name] for name in ("ids", "slots", "lengths") if name in rows]
+    ids = tf.numpy_function(applied, [key, *arrays], tf.int32, stateful=False)
+    return tf.ensure_shape(ids, rows["ids"].shape)
+
+
+def _gathered(rows: Tensors, places: tf.Tensor) -> Tensors:
+    entries = places
+    if "lengths" in rows:
+        starts = _starts(rows)
+        firsts, ends = tf.gather(starts, places), tf.gather(starts, places + 1)
+        entries = tf.raw_ops.RaggedRange(starts=firsts, limits=ends, deltas=1).rt_dense_values
+    return {
+        name: tf.gather(x, entries if name in _BY_ENTRY else places) for name, x in rows.items()
+    }
+
+
+def _ragged_batches(shards: tf.data.Dataset, size: int, total: int) -> tf.data.Dataset:
+    """As `rebatch`, for so many rows in `total`. What fills no batch waits for the next shard."""
+
+    @_plain
+    def take_in(state: tuple[Tensors, tf.Tensor], shard: Tensors) -> tuple[tuple, tuple]:
+        waiting, unread = state
+        rows = {name: tf.concat([waiting[name], x], axis=0) for name, x in shard.items()}
+        count, starts = tf.size(rows["labels"], tf.int64), _starts(rows)
+        unread -= tf.size(shard["labels"], tf.int64)
+        ready = tf.where(unread > 0, count - count % size, count)
+        return (_sliced(rows, starts, ready, count), unread), (rows, starts, ready)
+
+    @_plain
+    def cut(rows: Tensors, starts: tf.Tensor, ready: tf.Tensor) -> tf.data.Dataset:
+        @_plain
+        def batch(first: tf.Tensor) -> Tensors:
+            return _sliced(rows, starts, first, tf.minimum(first + size, ready))
+
+        return tf.data.Dataset.range(0, ready, size).map(batch)
+
+    # Of unknown length, or `scan` would trace its function twice.
+    none = {
+        name: tf.compat.v1.placeholder_with_default(tf.zeros([0], spec.dtype), [None])
+        for name, spec in shards.element_spec.items()
+    }
+    return shards.scan((none, tf.constant(total, tf.int64)), take_in).flat_map(cut)
+
+
+def _starts(rows: Tensors) -> tf.Tensor:
+    return tf.pad(tf.cumsum(rows["lengths"]), [[1, 0]])
+
+
+def _sliced(rows: Tensors, starts: tf.Tensor, first: tf.Tensor, end: tf.Tensor) -> Tensors:
+    own, entries = slice(first, end), slice(starts[first], starts[end])
+    return {name: x[entries if name in _BY_ENTRY else own] for name, x in rows.items()}
+
+
+def _padded(features: Tensors, records: Records) -> Tensors:
+    """Return `ids` and `values` as [B, S]."""
+    if not records.padding:
+        return features | {"values": tf.broadcast_to(features["values"], tf.shape(features["ids"]))}
+    padded, padding = dict(features), records.padding_ids
+    slots, lengths = padded.pop("slots"), padded.pop("lengths")
+    rows = tf.RaggedTensor.from_row_lengths(slots, lengths, validate=False).value_rowids()
+    cells, shape = tf.stack([rows, slots], axis=1), [tf.size(lengths), records.slots]
+    padded["ids"] = tf.tensor_scatter_nd_update(
+        tf.broadcast_to(padding, shape), cells, padded["ids"]
+    )
+    padded["values"] = tf.scatter_nd(cells, padded["values"], shape)
+    return padded

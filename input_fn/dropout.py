@@ -6,12 +6,13 @@ one's id is replaced by the unseen id. So a new ad comes with its new campaign, 
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from feature_builder.errors import stored
 from feature_builder.profile import Profile
+from feature_builder.ragged import Ragged
 from feature_builder.schema import FIRST_VALUE, MISSING, RARE, Field, Schema
 from feature_builder.trees.rows import Rows
 from feature_builder.turnover import is_unseen
@@ -71,26 +72,45 @@ class Dropout:
             np.transpose(runs),
         )
 
-    def applied(self, ids: np.ndarray, key: np.ndarray | int) -> np.ndarray:
-        """Return ids [B, S] with some of them replaced. The same key replaces the same ones."""
-        random, own = np.random.default_rng(key), ids[:, self.slots]
-        lost = self.patterns[random.integers(len(self.patterns), size=len(ids))]
+    def applied(self, ids: Any, key: np.ndarray | int) -> Any:
+        """Return ids [B, S], which may be ragged, with some of them replaced.
+
+        The same key replaces the same ones.
+        """
+        random = np.random.default_rng(key)
+        patterns = random.integers(len(self.patterns), size=len(ids))
+        if not isinstance(ids, Ragged):
+            replaced, own, lost = ids.copy(), ids[:, self.slots], self.patterns[patterns]
+            replaced[:, self.slots] = self._replaced(own, slice(None), lost, random)
+            return replaced
+        place_of_slot = np.full(ids.shape[1], -1)
+        place_of_slot[self.slots] = np.arange(len(self.slots))
+        exposed = np.flatnonzero(place_of_slot[ids.slots] >= 0)
+        entries, places = ids.entries.copy(), place_of_slot[ids.slots[exposed]]
+        lost = self.patterns[ids.each_entry(patterns)[exposed], places]
+        entries[exposed] = self._replaced(entries[exposed], places, lost, random)
+        return ids.holding(entries)
+
+    def _replaced(
+        self,
+        ids: np.ndarray,
+        places: slice | np.ndarray,
+        lost: np.ndarray,
+        random: np.random.Generator,
+    ) -> np.ndarray:
+        """`places` are those of the ids' slots, among the A."""
         if self.spared:
-            lost &= ~np.isin(own, self.spared)
-        starts, ends = self.runs
-        chosen = starts if (ends - starts == 1).all() else random.integers(starts, ends, own.shape)
-        replaced = ids.copy()
-        replaced[:, self.slots] = np.where(
-            lost & (own != self.missing), self.stand_ins[chosen], own
-        )
-        return replaced
+            lost = lost & ~np.isin(ids, self.spared)
+        starts, ends = self.runs[:, places]
+        chosen = starts if (ends - starts == 1).all() else random.integers(starts, ends, ids.shape)
+        return np.where(lost & (ids != self.missing[places]), self.stand_ins[chosen], ids)
 
     def added_counts(self, sample: Rows, weight: float, size: int) -> np.ndarray:
         """Return the rows that stand-ins [N] gain in an epoch of this weight, from a sample."""
-        ids = self.applied(sample.cells, 0)
-        row, slot = np.nonzero(ids != sample.cells)
-        shares = sample.weights[row] / sample.weights.sum()
-        return weight * np.bincount(ids[row, slot], shares, size)
+        before, after = Ragged.of(sample.cells), Ragged.of(self.applied(sample.cells, 0))
+        changed = after.entries != before.entries
+        shares = after.each_entry(sample.weights)[changed] / sample.weights.sum()
+        return weight * np.bincount(after.entries[changed], shares, size)
 
     def save(self, folder: Path) -> None:
         arrays = {name: array for name, array in asdict(self).items() if name != "spared"}

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from feature_builder.ragged import Ragged
 from feature_builder.trees.rows import Rows
 
 _MOST_ROWS = 1_000_000
@@ -17,7 +18,11 @@ class Duplicates:
         self._parts: dict[str, list[Rows]] = {"train": [], "valid": []}
 
     def add(self, part: str, rows: Rows) -> None:
-        hashes = rows.cells.astype(np.uint64) @ self._multipliers
+        if isinstance(ids := rows.cells, Ragged):
+            terms = ids.entries.astype(np.uint64) * self._multipliers[ids.slots]
+            hashes = np.add.reduceat(terms, ids.starts[:-1])
+        else:
+            hashes = ids.astype(np.uint64) @ self._multipliers
         self._parts[part].append(Rows(hashes, rows.labels, rows.weights)[hashes <= self._highest])
 
     def share(self) -> float:

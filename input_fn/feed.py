@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,20 +11,25 @@ import pyarrow.compute as pc
 import tensorflow as tf
 
 from feature_builder.errors import InputError, plural
-from feature_builder.features import Coded, Raw
+from feature_builder.features import build_features, names_of
+from feature_builder.lookups import groups_of
 from feature_builder.parsing.cells import VALUES_SUFFIX, Cells, cells_of, missing_cells, with_values
 from feature_builder.parsing.fingerprints import pack, unpack
 from feature_builder.parsing.numbers import Decimal, parse_numbers, spells_missing
 from feature_builder.parsing.spellings import HIVE_NULL, are_lookalikes, respelt, with_short_floats
 from feature_builder.parsing.times import iso_text, parse_times
 from feature_builder.parsing.vectors import vectors_of
+from feature_builder.ragged import concatenated
+from feature_builder.raw import Coded, Raw
 from feature_builder.schema import Column, Schema
 from input_fn.readers import match_names
 from input_fn.readers.text_lists import with_parsed_lists
+from input_fn.records import from_arrays
 from input_fn.sessions import session_config
 from input_fn.source import Block
 
 _CELLS_AT_ONCE = 4_000_000
+_SHORT = 16  # entries, up to which lists are padded together
 _TOTAL = re.compile(r"(Grand )?(Totals?|TOTALS?|Sum):?")
 
 
@@ -70,31 +75,50 @@ class Encoder:
             for name, tokens in schema.vocabularies.items()
             if schema.column(name).spelling is None and pc.any(pc.equal(tokens, ":")).as_py()
         }
-        trees = schema.forest.trees.roots.size if schema.forest else 0
-        width = max(sum(field.slots for field in schema.fields), 2 * trees)
-        self._rows_at_once = max(_CELLS_AT_ONCE // width, 16)
-        self._distinct: dict[str, list[tf.Tensor]] = {}
-        self._raw: dict[str, Any] = {}
+        layout, trees = schema.layout(), schema.forest.trees.roots.size if schema.forest else 0
+        self._rows_at_once = max(_CELLS_AT_ONCE // max(layout.entries, 2 * trees), 16)
+        self._padding = np.array(layout.padding_ids, np.int32)
+        self._groups = [names_of(group) for group in groups_of(schema)]
+        grouped = {name for group in self._groups for name in group}
+        self._alone = [column for column in self._columns if column.name not in grouped]
+        self._distinct: dict[Any, list[tf.Tensor]] = {}
+        self._raw: dict[Any, Any] = {}
         with tf.Graph().as_default(), tf.device("/cpu:0"):
-            self._make_placeholders()
+            self._make_placeholders(schema)
             self._outputs = function(self._raw)
             self._session = tf.compat.v1.Session(config=session_config())
             self._session.run(tf.compat.v1.tables_initializer())
 
-    def _make_placeholders(self) -> None:
+    @classmethod
+    def of_rows(cls, schema: Schema, notes: Notes) -> Self:
+        """Its results are `Rows`, which are ragged if there are lists."""
+
+        def encode(raw: Raw) -> dict[str, tf.Tensor]:
+            encoded = build_features(schema).encode(raw, ragged=bool(schema.list_fields))
+            encoded.pop("padded_ids", None)
+            if schema.constant_values() is not None:
+                del encoded["values"]
+            return encoded
+
+        return cls(schema, notes, encode)
+
+    def _make_placeholders(self, schema: Schema) -> None:
         placeholder = tf.compat.v1.placeholder
+
+        def distinct(key: Any, column: Column) -> tf.Tensor:
+            dtypes = [tf.float64] if column.takes_numbers else [tf.string, tf.int32, tf.int32]
+            parts = self._distinct[key] = [placeholder(dtype) for dtype in dtypes]
+            return tf.ensure_shape(parts[0] if column.takes_numbers else unpack(*parts), [None])
+
+        for group in self._groups:
+            index, owners = placeholder(tf.int32, [len(group), None]), placeholder(tf.int32, [None])
+            self._raw[group] = Coded(distinct(group, schema.column(group[0])), index, owners)
         for column in self._vectors:
             self._raw[column.name] = placeholder(tf.float32, [None, column.slots])
-        for column in self._columns:
-            if column.takes_numbers:
-                parts = [placeholder(tf.float64, [None])]
-            else:
-                parts = [placeholder(tf.string, []), *(placeholder(tf.int32, [None]) for _ in "ab")]
-            self._distinct[column.name] = parts
-            distinct = parts[0] if column.takes_numbers else tf.ensure_shape(unpack(*parts), [None])
-            room = None if column.history_of else column.slots  # the graph cuts a history
-            shape = [None, room] if column.multi_valued else [None]
-            self._raw[column.name] = Coded(distinct, placeholder(tf.int32, shape))
+        for column in self._alone:
+            shape = [None, None] if column.multi_valued else [None]
+            index = placeholder(tf.int32, shape)
+            self._raw[column.name] = Coded(distinct(column.name, column), index)
             if column.has_values:
                 self._raw[column.name + VALUES_SUFFIX] = placeholder(tf.float32, shape)
 
@@ -104,31 +128,60 @@ class Encoder:
             return
         block = with_parsed_lists(block, [*self._columns, *self._vectors])
         self._note_total(block)
-        found, shared = self._spellings(block), dict[tf.Tensor, Any]()
-        all_cells = [_cells(column, found.get(column.name), block) for column in self._columns]
-        vectors = {
-            self._raw[column.name]: _vectors(column, found.get(column.name), block, decimal)
-            for column in self._vectors
-        }
-        for column, cells in zip(self._columns, all_cells, strict=True):
-            distinct = self._distinct_values(column, cells, block, decimal)
-            shared |= zip(self._distinct[column.name], distinct, strict=True)
-            self._note_losses(column, cells, block)
-        rooms = list(map(_room, self._columns, all_cells))
-        step = min(self._rows_at_once, max(_CELLS_AT_ONCE // max(rooms, default=1), 16))
-        for start in range(0, block.rows, step):
-            rows, feed = slice(start, start + step), dict(shared)
-            feed |= {tensor: own[rows] for tensor, own in vectors.items()}
-            for column, cells, room in zip(self._columns, all_cells, rooms, strict=True):
-                if column.multi_valued or cells.lengths is not None:
-                    index, values = cells.padded(rows, room)
-                    index = index if column.multi_valued else index[:, 0]
+        found = self._spellings(block)
+        cells = {c.name: _cells(c, found.get(c.name), block) for c in self._columns}
+        vectors = {c.name: _vectors(c, found.get(c.name), block, decimal) for c in self._vectors}
+        distinct = {}
+        for column in self._columns:
+            distinct[column.name] = self._distinct_values(
+                column, cells[column.name], block, decimal
+            )
+            self._note_losses(column, cells[column.name], block)
+        shared, firsts = self._distinct_feed(distinct)
+        lengths = {c.name: _room(c, cells[c.name]) for c in self._alone if c.multi_valued}
+
+        def result(rows: slice | np.ndarray) -> Any:
+            feed = shared | {self._raw[name]: own[rows] for name, own in vectors.items()}
+            for group in self._groups:
+                index = np.stack([cells[name].first_entries[rows] for name in group])
+                feed[self._raw[group].index] = np.add(index, firsts[group], out=index)
+            for column in self._alone:
+                own, name = cells[column.name], column.name
+                if column.multi_valued:
+                    index, values = own.padded(rows, lengths[name][rows].max(initial=1))
                     if column.has_values:
-                        feed[self._raw[column.name + VALUES_SUFFIX]] = values
+                        feed[self._raw[name + VALUES_SUFFIX]] = values
                 else:
-                    index = cells.index[rows]
-                feed[self._raw[column.name].index] = index
-            yield rows, self._session.run(self._outputs, feed)
+                    index = own.first_entries[rows]
+                feed[self._raw[name].index] = index
+            outputs = self._session.run(self._outputs, feed)
+            return from_arrays(outputs, self._padding) if isinstance(outputs, dict) else outputs
+
+        for start in range(0, block.rows, self._rows_at_once):
+            run = slice(start, min(start + self._rows_at_once, block.rows))
+            if lengths:
+                yield (
+                    run,
+                    _by_length(result, run, np.sum([own[run] for own in lengths.values()], axis=0)),
+                )
+            else:
+                yield run, result(run)
+
+    def _distinct_feed(self, distinct: dict[str, Any]) -> tuple[dict[tf.Tensor, Any], dict]:
+        """Return the feed, and for each group where its columns' values start, as [C, 1]."""
+        feed, firsts = {}, {}
+        joined: dict[Any, Any] = {column.name: distinct[column.name] for column in self._alone}
+        for group in self._groups:
+            parts = [distinct[name] for name in group]
+            sizes = np.array([len(part) for part in parts], np.int32)
+            are_numbers = isinstance(parts[0], np.ndarray)
+            joined[group] = np.concatenate(parts) if are_numbers else pa.concat_arrays(parts)
+            feed[self._raw[group].owners] = np.repeat(np.arange(len(group)), sizes)
+            firsts[group] = (np.cumsum(sizes, dtype=np.int32) - sizes)[:, np.newaxis]
+        for key, values in joined.items():
+            fed: Sequence[Any] = [values] if isinstance(values, np.ndarray) else pack(values)
+            feed |= zip(self._distinct[key], fed, strict=True)
+        return feed, firsts
 
     def _spellings(self, block: Block) -> dict[str, str]:
         """Return the block's name for each of the model's columns that it has."""
@@ -153,23 +206,22 @@ class Encoder:
 
     def _distinct_values(
         self, column: Column, cells: Cells, block: Block, decimal: Decimal | None
-    ) -> tuple[Any, ...]:
+    ) -> np.ndarray | pa.StringArray:
         if column.kind == "categorical":
-            return pack(self._tokens(column, cells.tokens))
-        distinct: tuple[Any, ...]
+            return self._tokens(column, cells.tokens)
         if column.takes_numbers:
             numbers = parse_numbers(cells.tokens, column.name, decimal or column.decimal)
             if numbers.unreadable.any():  # a column of 0 and 1 may come as booleans
                 digits = respelt(cells.tokens, ["digits"])
                 numbers = parse_numbers(digits, column.name, decimal or column.decimal)
-            distinct, unreadable = (numbers.values,), numbers.unreadable
+            distinct, unreadable = numbers.values, numbers.unreadable
         else:
             layout = None if cells.storage == "time" else column.time_format
             seconds, _ = parse_times(cells.tokens, column.name, layout)
-            distinct = pack(iso_text(seconds))
+            distinct = iso_text(seconds)
             unreadable = np.isnan(seconds) & ~spells_missing(cells.tokens)
         if unreadable.any():
-            rows = unreadable[cells.padded(slice(None), 1)[0][:, 0]]
+            rows = unreadable[cells.first_entries]
             expected = "finite number" if column.takes_numbers else "time"
             what = f"not a {expected}, so read as missing"
             self._notes.add(column.name, what, rows, lambda row: _cell_at(block, cells, row))
@@ -217,10 +269,21 @@ def _cells(column: Column, spelt: str | None, block: Block) -> Cells:
     return cells_of(spelt, columns, keep_gaps=bool(column.history_of))
 
 
-def _room(column: Column, cells: Cells) -> int:
-    if column.history_of and cells.lengths is not None:
-        return int(cells.lengths.max(initial=1))
-    return column.slots
+def _room(column: Column, cells: Cells) -> np.ndarray:
+    """Return [B]: the entries to feed of each list. A history is cut by the graph, from its end."""
+    lengths = np.ones_like(cells.index) if cells.lengths is None else cells.lengths
+    return lengths if column.history_of else np.minimum(lengths, column.slots)
+
+
+def _by_length(result: Callable[[np.ndarray], Any], run: slice, lengths: np.ndarray) -> Any:
+    """Encode rows of like lengths together, so that a long list pads none of the short ones."""
+    classes = np.log2(np.maximum(lengths, _SHORT)).astype(np.int8) // 2
+    order = np.argsort(classes, kind="stable")
+    alike = np.split(run.start + order, np.flatnonzero(np.diff(classes[order])) + 1)
+    results, back = [result(rows) for rows in alike], np.argsort(order)
+    if len(results) == 1:
+        return results[0]
+    return tf.nest.map_structure(lambda *parts: concatenated(parts)[back], *results)
 
 
 def _vectors(
@@ -231,5 +294,5 @@ def _vectors(
 
 
 def _cell_at(block: Block, cells: Cells, row: int) -> str:
-    token: pa.StringScalar = cells.tokens[cells.padded(slice(row, row + 1), 1)[0].item()]
+    token: pa.StringScalar = cells.tokens[int(cells.first_entries[row])]
     return f'{block.place(row)} ("{token.as_py()[:40]}")'

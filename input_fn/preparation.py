@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from feature_builder.inference.infer import Inferred, infer_schema
 from feature_builder.inference.kinds import infer_kind
 from feature_builder.options import SchemaOptions
 from feature_builder.profile import Profile
+from feature_builder.ragged import Ragged
 from feature_builder.schema import Layout, Schema
 from feature_builder.trees.rows import Rows
 from input_fn.counting import Counted, Totals, count_log
@@ -124,25 +125,25 @@ class Preparation:
         self, schema: Schema, totals: Totals, notes: "Notes", survey: Survey, in_order: bool
     ) -> tuple[dict[str, Records], np.ndarray, int]:
         """Return the records, each id's rows [2, N] after and before sampling, and the bad rows."""
-        from feature_builder.features import Raw, build_features
         from input_fn.feed import Encoder
 
-        features, values = build_features(schema), schema.constant_values()
-        slots, counts, skipped = len(features.slot_fields), np.zeros((2, len(schema.counts))), 0
-        layout, clicked = schema.layout(), totals.train_clicked_lines
+        layout, values, clicked = (
+            schema.layout(),
+            schema.constant_values(),
+            totals.train_clicked_lines,
+        )
+        slots, counts, skipped = len(layout.slot_fields), np.zeros((2, len(schema.counts))), 0
         lines = clicked + (totals.train_lines - clicked) * self.negative_rate
-        rounds = math.ceil(lines / rows_per_shard(slots, values is None) / self.readers)
+        rounds = math.ceil(lines / rows_per_shard(layout.entries, values is None) / self.readers)
         shards = None if in_order else rounds * self.readers
-        train = RecordWriter(self.folder / "train", slots, values, shards, self.seed)
-        valid = RecordWriter(self.folder / "valid", slots, values, None, self.seed)
-        spare = RecordWriter(self.folder / "spare", slots, values, None, self.seed)
+        train = RecordWriter(
+            self.folder / "train", slots, values, shards, self.seed, layout.entries
+        )
+        valid = RecordWriter(self.folder / "valid", slots, values, None, self.seed, layout.entries)
+        spare = RecordWriter(self.folder / "spare", slots, values, None, self.seed, layout.entries)
         spare_share = min(1 - self.negative_rate, _SPARE_ROWS / max(totals.train_lines, 1))
 
-        def encode(raw: Raw) -> dict[str, object]:
-            encoded = features.encode(raw)
-            return {key: x for key, x in encoded.items() if key != "values" or values is None}
-
-        encoder = Encoder(schema, notes, encode)
+        encoder = Encoder.of_rows(schema, notes)
         for part in self.split.all_parts():
             skipped += part.skipped
             uses = {
@@ -184,9 +185,12 @@ class Preparation:
             )
 
 
-def _held(rows: dict[str, np.ndarray], schema: Schema, layout: Layout) -> np.ndarray:
+def _held(rows: dict[str, Any], schema: Schema, layout: Layout) -> np.ndarray:
     """Count each id's rows. A field that only the trees see has values of 0, but is no padding."""
     is_silenced = np.array([not field.scale for field in schema.fields])[list(layout.slot_fields)]
     if "values" in rows and is_silenced.any():
-        rows = rows | {"values": np.where(is_silenced, layout.mask(rows["ids"]), rows["values"])}
+        ids, values = Ragged.of(rows["ids"]), Ragged.of(rows["values"])
+        is_real = ids.entries > np.array(layout.padding_ids)[ids.slots]
+        marks = np.where(is_silenced[ids.slots], is_real, values.entries)
+        rows = rows | {"ids": ids, "values": values.holding(marks)}
     return id_counts(rows, layout.size)

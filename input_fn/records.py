@@ -1,7 +1,8 @@
 """Write encoded rows to sharded TFRecords. Each record is one tf.Example of many rows."""
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,13 @@ import numpy as np
 from pydantic import BaseModel
 
 from feature_builder.errors import Damaged, stored
+from feature_builder.ragged import Ragged, concatenated
 
-# ids [B, S], labels [B], weights [B]; maybe values [B, S], margin [B] and, if held out, groups [B]
-Rows = dict[str, np.ndarray]
+# ids [B, S], labels [B], weights [B]; maybe values [B, S], margin [B] and, if held out, groups [B].
+# In a log with lists, ids and values are `Ragged`.
+Rows = dict[str, Any]
 
+BY_SLOT = ("ids", "values")
 SHARD_BYTES = 16 << 20  # `input_fn` holds a few shards in memory
 MAX_OPEN_SHARDS = 128
 
@@ -25,6 +29,12 @@ class Records(BaseModel, frozen=True):
     slots: int
     arrays: tuple[str, ...]
     values: tuple[float, ...] | None  # where every row has the same, they are not stored
+    padding: tuple[tuple[int, int], ...] = ()  # of ragged rows: (a padding id, its slots)
+
+    @property
+    def padding_ids(self) -> np.ndarray:
+        """[S]: what the slots with no entry hold, once ragged rows are padded."""
+        return np.array([id_ for id_, slots in self.padding for _ in range(slots)], np.int32)
 
     @property
     def rows(self) -> int:
@@ -42,15 +52,11 @@ class Records(BaseModel, frozen=True):
         """Yield the rows in their stored order, as NumPy arrays."""
         for file, count in zip(self.files, self.file_rows, strict=True):
             with stored(file):
-                parts = list(_read_shard(file, self.slots))
+                parts = list(_read_shard(file, self.slots, self.padding_ids))
             if sum(len(rows["ids"]) for rows in parts) != count:
                 raise Damaged(file)
             for rows in parts:
-                if self.values is not None:
-                    rows["values"] = np.tile(
-                        np.array(self.values, np.float32), (len(rows["ids"]), 1)
-                    )
-                yield rows
+                yield with_values(rows, self.values)
 
     def check(self) -> None:
         """Read every shard. `tf.data` takes one that is cut between two records for whole."""
@@ -65,20 +71,51 @@ def read_records(path: Path, compression: str = "") -> Iterator[bytes]:
     return tf.compat.v1.io.tf_record_iterator(str(path.absolute()), compression)
 
 
-def _read_shard(path: Path, slots: int) -> Iterator[Rows]:
+def _read_shard(path: Path, slots: int, padding: np.ndarray) -> Iterator[Rows]:
     import tensorflow as tf
 
     for record in read_records(path):
-        rows = {}
-        for name, feature in tf.train.Example.FromString(record).features.feature.items():
-            array: np.ndarray = np.frombuffer(feature.bytes_list.value[0], dtype_of(name))
-            rows[name] = array.reshape(-1, slots) if name in ("ids", "values") else array
-        yield dict(sorted(rows.items()))
+        features, arrays = tf.train.Example.FromString(record).features.feature, {}
+        for name in sorted(features):
+            array: np.ndarray = np.frombuffer(features[name].bytes_list.value[0], dtype_of(name))
+            is_padded = name in BY_SLOT and "lengths" not in features
+            arrays[name] = array.reshape(-1, slots) if is_padded else array
+        yield from_arrays(arrays, padding)
+
+
+def as_arrays(rows: Rows) -> dict[str, np.ndarray]:
+    """Ragged rows become flat `ids` and `values` [E], with their `slots` [E] and `lengths` [B]."""
+    if not isinstance(ids := rows["ids"], Ragged):
+        return rows
+    flat = {name: rows[name].entries for name in BY_SLOT}
+    return rows | flat | {"slots": ids.slots, "lengths": ids.lengths}
+
+
+def from_arrays(arrays: dict[str, np.ndarray], padding: np.ndarray) -> Rows:
+    """Undo `as_arrays`, given the ids [S] of padding."""
+    if "lengths" not in arrays:
+        return arrays
+    rows: Rows = dict(arrays)
+    shape = rows.pop("slots"), rows.pop("lengths")
+    rows["ids"] = Ragged(rows["ids"], *shape, padding)
+    rows["values"] = Ragged(rows["values"], *shape, np.zeros(len(padding), np.float32))
+    return rows
+
+
+def padded(rows: Rows) -> Rows:
+    return {name: np.asarray(array) for name, array in rows.items()}
+
+
+def with_values(rows: Rows, values: Sequence[float] | np.ndarray | None) -> Rows:
+    """Add the values [S] that every row has, if there are such."""
+    if values is None:
+        return rows
+    return rows | {"values": np.broadcast_to(np.array(values, np.float32), rows["ids"].shape)}
 
 
 def joined(parts: Iterable[Rows]) -> Rows:
     listed = list(parts)
-    return {name: np.concatenate([part[name] for part in listed]) for name in listed[0]}
+    return {name: concatenated([part[name] for part in listed]) for name in listed[0]}
 
 
 def taken(rows: Rows, chosen: np.ndarray | slice) -> Rows:
@@ -88,6 +125,9 @@ def taken(rows: Rows, chosen: np.ndarray | slice) -> Rows:
 def id_counts(rows: Rows, size: int) -> np.ndarray:
     """Return the weight of the rows that hold each id."""
     ids, weights = rows["ids"], rows["weights"][:, np.newaxis]
+    if isinstance(ids, Ragged):
+        held = ids.each_entry(rows["weights"]) * (rows["values"].entries != 0)
+        return np.bincount(ids.entries, held, size)
     if "values" not in rows and (weights == 1).all():
         return np.bincount(ids.ravel(), minlength=size)
     each = np.broadcast_to(weights * (rows.get("values", 1) != 0), ids.shape)
@@ -95,7 +135,8 @@ def id_counts(rows: Rows, size: int) -> np.ndarray:
 
 
 def dtype_of(array: str) -> type:
-    return {"ids": np.int32, "groups": np.int64}.get(array, np.float32)
+    whole = {"ids": np.int32, "groups": np.int64, "slots": np.uint16, "lengths": np.int32}
+    return whole.get(array, np.float32)
 
 
 class RecordWriter:
@@ -106,12 +147,20 @@ class RecordWriter:
     """
 
     def __init__(
-        self, stem: Path, slots: int, values: np.ndarray | None, shards: int | None, seed: int
+        self,
+        stem: Path,
+        slots: int,
+        values: np.ndarray | None,
+        shards: int | None,
+        seed: int,
+        entries: int | None = None,
     ) -> None:
+        """Ragged rows usually have so many `entries`."""
+        self._entries, self._padding = entries or slots, np.zeros(0, np.int32)
         self._stem, self._slots, self._values, self._shards = stem, slots, values, shards
         self._seed, self._random = seed, np.random.default_rng(seed)
         # Chunks of a fixed size, so that the shards do not depend on how the log's files divide.
-        self._chunk_rows = rows_per_shard(slots, values is None)
+        self._chunk_rows = rows_per_shard(self._entries, values is None)
         self._pending: list[Rows] = []
         self._arrays: tuple[str, ...] = ()
         self._file_rows: dict[Path, int] = {}
@@ -119,7 +168,9 @@ class RecordWriter:
 
     def add(self, rows: Rows) -> None:
         self._pending.append(rows)
-        self._arrays = tuple(rows)
+        self._arrays = tuple(as_arrays(rows))
+        if isinstance(rows["ids"], Ragged):
+            self._padding = rows["ids"].padding
         if sum(len(part["labels"]) for part in self._pending) >= self._chunk_rows:
             self._flush(whole_chunks=True)
 
@@ -136,6 +187,9 @@ class RecordWriter:
             slots=self._slots,
             arrays=self._arrays,
             values=None if self._values is None else tuple(self._values.tolist()),
+            padding=tuple(
+                (id_, len(list(run))) for id_, run in itertools.groupby(self._padding.tolist())
+            ),
         )
 
     def _flush(self, whole_chunks: bool) -> None:
@@ -161,8 +215,8 @@ class RecordWriter:
         if path not in self._writers:
             self._writers[path] = tf.io.TFRecordWriter(str(path))
         example = tf.train.Example()
-        for name, array in rows.items():
-            packed = array.take(places, axis=0).astype(dtype_of(name), copy=False).tobytes()
+        for name, array in as_arrays(taken(rows, places)).items():
+            packed = array.astype(dtype_of(name), copy=False).tobytes()
             example.features.feature[name].bytes_list.value.append(packed)
         self._writers[path].write(example.SerializeToString(deterministic=True))
         self._file_rows[path] = self._file_rows.get(path, 0) + len(places)
@@ -170,13 +224,15 @@ class RecordWriter:
 
     def _deal_again(self, path: Path) -> Iterator[tuple[Path, int]]:
         shards = math.ceil((self._shards or 1) / MAX_OPEN_SHARDS)
-        writer = RecordWriter(path.with_suffix(""), self._slots, self._values, shards, self._seed)
-        for rows in _read_shard(path, self._slots):
+        writer = RecordWriter(
+            path.with_suffix(""), self._slots, self._values, shards, self._seed, self._entries
+        )
+        for rows in _read_shard(path, self._slots, self._padding):
             writer.add(rows)
         records = writer.close()
         path.unlink()
         return zip(records.files, records.file_rows, strict=True)
 
 
-def rows_per_shard(slots: int, stores_values: bool) -> int:
-    return max(SHARD_BYTES // (4 * (slots * (2 if stores_values else 1) + 2)), 1)
+def rows_per_shard(entries: int, stores_values: bool) -> int:
+    return max(SHARD_BYTES // (4 * (entries * (2 if stores_values else 1) + 2)), 1)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from feature_builder.features import Raw
+from feature_builder.raw import Raw
 from feature_builder.schema import Schema
 from feature_builder.trees.rows import Rows
 from input_fn.feed import Encoder, Notes

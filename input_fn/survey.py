@@ -16,12 +16,12 @@ _ROWS_FOR_HALF = 2000  # an update of fewer rows moves the profile less than hal
 
 class Survey:
     def __init__(self, schema: Schema, lines: int, seed: int) -> None:
-        slots = sum(field.slots for field in schema.fields)
+        layout = schema.layout()
         self._schema, self._seed = schema, seed
         self._samples = {
-            part: Reservoir(_SAMPLE_CELLS // slots, seed) for part in ("train", "valid")
+            part: Reservoir(_SAMPLE_CELLS // layout.entries, seed) for part in ("train", "valid")
         }
-        self.duplicates = Duplicates(slots, lines)
+        self.duplicates = Duplicates(len(layout.slot_fields), lines)
 
     def add(self, part: str, rows: Rows) -> None:
         if not rows.weights.all():

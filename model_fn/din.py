@@ -9,6 +9,7 @@ import tensorflow as tf
 from model_fn import fm
 from model_fn.core import head, networks
 from model_fn.core.batch import Batch
+from model_fn.core.entries import Entries
 
 ATTENTION_UNITS = 16
 
@@ -19,17 +20,20 @@ def terms(batch: Batch) -> head.Terms:
     A history's e is pooled by attention. An MLP is slow to learn a dot product, so it is given
     the products, and the FM term has them too.
     """
-    layout, vx = batch.layout, batch.embeddings(batch.settings.factor_dim)
-    sizes = np.bincount(layout.slot_fields)
-    slots = dict(zip(layout.field_names, tf.split(vx, sizes, axis=1), strict=True))
+    layout, vx = batch.layout, batch.entry_embeddings(batch.settings.factor_dim)
+    names = layout.field_names
+    e = dict(zip(names, tf.unstack(batch.entries.by_field(vx), axis=1), strict=True))
     for group in layout.histories:
-        entries = tf.concat([slots[name] for name in group], axis=2)
-        candidate = tf.concat([slots[name] for name in group.values()], axis=2)
-        weights = attention(batch, entries, candidate)
-        for name in group:
+        lists = {}
+        for name in group:  # which are aligned, and so arranged alike
+            history, (lists[name],) = batch.entries.within([names.index(name)], vx)
+        entries = _end_to_end(*lists.values())
+        candidate = _end_to_end(*(e[name] for name in group.values()))
+        length = layout.slot_fields.count(names.index(name))
+        weights = attention(history, entries * length**0.5, candidate, layout.field_count)
+        for name, own in lists.items():
             batch.attention[name] = weights
-            slots[name] = tf.matmul(weights[:, tf.newaxis], slots[name])
-    e = {name: tf.reduce_sum(own, axis=1) for name, own in slots.items()}
+            e[name] = history.by_row(own * weights[..., tf.newaxis])
     pairs = [(name, of) for group in layout.histories for name, of in group.items()]
     products = [e[name] * e[of] * layout.field_count**0.5 for name, of in pairs]
     inputs = networks.flat(batch, tf.stack([*e.values(), *products], axis=1))
@@ -38,22 +42,20 @@ def terms(batch: Batch) -> head.Terms:
     return {"linear": batch.linear(), "interaction": interaction, "network": network}
 
 
-def attention(batch: Batch, entries: tf.Tensor, candidate: tf.Tensor) -> tf.Tensor:
-    """Take entries [B, L, D] and the candidate [B, 1, D] to weights [B, L], which start at 1.
+def attention(history: Entries, entries: tf.Tensor, candidate: tf.Tensor, fields: int) -> tf.Tensor:
+    """Take entries [B, L, D] and the candidate [B, D] to weights [B, L], which start at 1.
 
     a = 1 + MLP(entry, entry * candidate, candidate). As in the paper, no softmax follows, so the
     pooled vector shows how strong the interest is. Padding is a vector of 0, whatever its weight.
     """
-    _, length, width = entries.shape
-    unit = np.float32(batch.layout.field_count**0.5)
-    entries, candidate = entries * (unit * length**0.5), candidate * unit
-    own = tf.reshape(tf.concat([entries, entries * candidate], axis=2), [-1, 2 * width])
-    hidden = tf.reshape(
-        networks.dense(own, ATTENTION_UNITS, "attention"), [-1, length, ATTENTION_UNITS]
-    )
-    hidden += networks.dense(candidate[:, 0], ATTENTION_UNITS, "candidate")[:, tf.newaxis]
+    _, *length, width = entries.shape  # ragged entries have no L
+    entries, candidate = entries * fields**0.5, candidate * fields**0.5
+    own = _end_to_end(entries, entries * history.each_entry(candidate))
+    hidden = networks.dense(tf.reshape(own, [-1, 2 * width]), ATTENTION_UNITS, "attention")
+    hidden = tf.reshape(hidden, [-1, *length, ATTENTION_UNITS])
+    hidden += history.each_entry(networks.dense(candidate, ATTENTION_UNITS, "candidate"))
     scores = networks.logit(tf.reshape(tf.nn.relu(hidden), [-1, ATTENTION_UNITS]))
-    return 1 + tf.reshape(scores, [-1, length])
+    return 1 + tf.reshape(scores, [-1, *length])
 
 
 def dice(x: tf.Tensor, is_training: bool) -> tf.Tensor:
@@ -62,6 +64,10 @@ def dice(x: tf.Tensor, is_training: bool) -> tf.Tensor:
     p = tf.sigmoid(normalised(x, training=is_training))
     alpha = tf.Variable(np.zeros(x.shape[1], np.float32), name="alpha")
     return x * (p + (1 - p) * alpha)
+
+
+def _end_to_end(*vectors: tf.Tensor) -> tf.Tensor:
+    return tf.concat(vectors, axis=vectors[0].shape.rank - 1)  # tf2onnx fails on an axis of -1
 
 
 model_fn = head.build(terms)

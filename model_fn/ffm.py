@@ -1,6 +1,6 @@
 """Field-aware factorization machine (Juan, Zhuang, Chin and Lin, RecSys 2016)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -8,26 +8,27 @@ import tensorflow as tf
 from model_fn import fm
 from model_fn.core import head
 from model_fn.core.batch import Batch
+from model_fn.core.entries import Entries
 from model_fn.fm import FieldRows
 
 
-def interaction(vx: tf.Tensor, slot_fields: Sequence[int]) -> tf.Tensor:
-    """Take each slot's v_i x_i [B, S, F K] to the interaction [B], in O(S F K) a row.
+def interaction(vx: tf.Tensor, entries: Entries) -> tf.Tensor:
+    """Take the entries' v_i x_i, of width F K, to the interaction [B], in O(F K) an entry.
 
-    With t[f, g] the sum of v[i, g] x_i over the slots i of field f,
+    With t[f, g] the sum of v[i, g] x_i over the entries i of field f,
 
         sum_{i<j} <v[i, field(j)], v[j, field(i)]> x_i x_j
             = 1/2 * (sum_{f,g} <t[f, g], t[g, f]> - sum_i |v[i, field(i)] x_i|^2)
     """
-    fields = max(slot_fields) + 1
-    factors = vx.shape[2] // fields
-    if list(slot_fields) == list(range(fields)):
+    fields = max(entries.slot_fields) + 1
+    factors = vx.shape[-1] // fields
+    t = entries.by_field(vx)
+    if len(entries.slot_fields) == len(set(entries.slot_fields)):
         # A field's only slot has no partner inside it, so the diagonal drops out.
-        return _half_mirrored_sum(vx, np.kron(1 - np.eye(fields), np.ones(factors)))
-    slot_in_field = np.eye(fields, dtype=np.float32)[:, list(slot_fields)]  # [F, S]
-    towards_own = np.repeat(slot_in_field.T, factors, axis=1)  # [S, F K]
-    self_pairs = tf.reduce_sum(tf.square(vx * towards_own), axis=[1, 2])
-    t = tf.matmul(slot_in_field, vx)
+        return _half_mirrored_sum(t, np.kron(1 - np.eye(fields), np.ones(factors)))
+    blocks = np.repeat(np.eye(fields, dtype=np.float32), factors, axis=1)  # [F, F K]
+    towards_own = vx * tf.gather(blocks, entries.fields)
+    self_pairs = entries.by_row(tf.reduce_sum(tf.square(towards_own), axis=-1))
     return _half_mirrored_sum(t, np.ones(t.shape[1:])) - 0.5 * self_pairs
 
 
@@ -47,8 +48,8 @@ def terms(batch: Batch) -> head.Terms:
 
     A history has vectors of its own: towards any field, it means something else than its column.
     """
-    vx = batch.embeddings(batch.layout.field_count * batch.settings.factor_dim, shared=False)
-    return {"linear": batch.linear(), "interaction": interaction(vx, batch.layout.slot_fields)}
+    vx = batch.entry_embeddings(batch.layout.field_count * batch.settings.factor_dim, shared=False)
+    return {"linear": batch.linear(), "interaction": interaction(vx, batch.entries)}
 
 
 model_fn = head.build(terms, kernel="ffm")

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from model_fn.core import head
 from model_fn.core.batch import Batch
+from model_fn.core.entries import Entries, Padded
 
 
 class FieldRows(NamedTuple):
@@ -20,22 +21,26 @@ class FieldRows(NamedTuple):
     is_vector: bool = False
 
 
-def interaction(vx: tf.Tensor) -> tf.Tensor:
+def interaction(vx: tf.Tensor, entries: Entries | None = None) -> tf.Tensor:
     """Take each slot's v_i x_i [B, S, K] to sum_{i<j} <v_i, v_j> x_i x_j [B], in O(S K) a row.
 
     interaction = 1/2 * sum_f((sum_i v_if x_i)^2 - sum_i (v_if x_i)^2)
+
+    Ragged embeddings come with their `entries`.
     """
-    all_pairs = tf.reduce_sum(tf.square(tf.reduce_sum(vx, axis=1)), axis=1)
-    self_pairs = tf.reduce_sum(tf.square(vx), axis=[1, 2])
+    entries = entries or Padded(range(vx.shape[1] or 0))
+    all_pairs = tf.reduce_sum(tf.square(entries.by_row(vx)), axis=1)
+    self_pairs = tf.reduce_sum(entries.by_row(tf.square(vx)), axis=1)
     return 0.5 * (all_pairs - self_pairs)
 
 
 def terms(batch: Batch) -> head.Terms:
     """A history is pooled: its entries pair with the other fields, and not with one another."""
-    vx = batch.embeddings(batch.settings.factor_dim)
-    pairs = interaction(vx)
+    vx = batch.entry_embeddings(batch.settings.factor_dim)
+    pairs = interaction(vx, batch.entries)
     for name in (name for group in batch.layout.histories for name in group):
-        pairs -= interaction(vx[:, batch.layout.slots_of(name)])
+        history, (own,) = batch.entries.within([batch.layout.field_names.index(name)], vx)
+        pairs -= interaction(own, history)
     return {"linear": batch.linear(), "interaction": pairs}
 
 

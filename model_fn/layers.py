@@ -15,6 +15,7 @@ from typing import Any
 import tensorflow as tf
 
 from model_fn import ffm, fm
+from model_fn.core.entries import Padded
 
 
 class _Factorized(tf.keras.layers.Layer):
@@ -98,4 +99,4 @@ class FFM(_Factorized):
         return (max(self.fields or [slots - 1]) + 1) * self.factor_dim
 
     def _interaction(self, vx: tf.Tensor) -> tf.Tensor:
-        return ffm.interaction(vx, self.fields or range(vx.shape[1]))
+        return ffm.interaction(vx, Padded(self.fields or range(vx.shape[1])))

@@ -13,7 +13,7 @@ def terms(batch: Batch) -> head.Terms:
     `w` [N] is the part of w_m that all regions share, so a rare id is not learned M times.
     `v` [N, 2 M] holds u_m, and then what w_m adds to w.
     """
-    sums = tf.reduce_sum(batch.embeddings(2 * batch.settings.regions, shared=False), axis=1)
+    sums = batch.entries.by_row(batch.entry_embeddings(2 * batch.settings.regions, shared=False))
     gates, own = tf.split(sums, 2, axis=1)
     scores = own + batch.linear()[:, tf.newaxis]
     # ln p - ln (1 - p), in which the softmax's denominator cancels.

@@ -178,7 +178,7 @@ BUILT_IN = {
         shares_embeddings=False,
         other_weights=lambda layout, settings: settings.pair_buckets,
         cells_per_row=lambda layout, settings: max(
-            len(paired_slots(layout)) ** 2, len(layout.slot_fields)
+            (len(paired_slots(layout)) - layout.usual_padding) ** 2, layout.entries
         ),
         pair_term="model_fn.poly2:pair_term",
     ),

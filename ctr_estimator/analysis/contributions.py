@@ -9,7 +9,7 @@ import numpy as np
 from ctr_estimator.analysis.pairs import PairTerms
 from ctr_estimator.estimator import Model
 from ctr_estimator.export.value_names import value_names
-from ctr_estimator.scoring.scorer import Scorer, Scores
+from ctr_estimator.scoring.scorer import Scorer
 from feature_builder.errors import InputError
 from feature_builder.features import build_features
 from feature_builder.parsing.cells import cells_of
@@ -18,9 +18,9 @@ from feature_builder.schema import MISSING
 from input_fn.feed import Encoder, Notes
 from input_fn.log import Log
 from input_fn.readers import match_names
-from input_fn.records import Rows, taken
+from input_fn.records import Rows, padded, taken
 from input_fn.source import Block
-from model_fn.core.head import ATTENTION, NOT_TERMS
+from model_fn.core.head import NOT_TERMS
 
 _ORDERS = 100  # of the fields, for a term that is no sum of theirs
 
@@ -34,13 +34,15 @@ class Part(NamedTuple):
 def explain_row(scorer: Scorer, log: Log, number: int) -> dict:
     """`number` counts the log's rows from 1."""
     block = _row(log, number)
-    row = scorer.encode(block, log.decimal)
-    scored = scorer.score(row)
-    scores = {name: float(x[0]) for name, x in scored.items() if not name.startswith(ATTENTION)}
+    row = padded(scorer.encode(block, log.decimal))
+    scores = {name: float(x[0]) for name, x in scorer.score(row).items()}
     settings, learned = scorer.model.settings, list(_learned_parts(scorer, row, scores))
     margin = row["margin"].item() if scorer.schema.forest else None
     last_steps = settings.output.parts(
-        scores["learned"], margin, row["ids"], settings.sampling_shift
+        scores["learned"],
+        margin,
+        lambda slot, id_: row["ids"][0, slot] == id_,
+        settings.sampling_shift,
     )
 
     parts = [part._replace(logit=part.logit * settings.output.model_weight) for part in learned]
@@ -56,7 +58,7 @@ def explain_row(scorer: Scorer, log: Log, number: int) -> dict:
         "place": block.place(0),
         "values": _values(scorer, block),
         "contributions": [part._asdict() for part in parts],
-        "attention": _attention(scorer, row, scored),
+        "attention": _attention(scorer, row),
         "logit": scores["logit"],
         "probability": scores["probability"],
     }
@@ -90,14 +92,15 @@ def _has_inner_pairs(model: Model, field: str) -> bool:
     return slots.stop - slots.start > 1 and field not in model.shared_histories
 
 
-def _attention(scorer: Scorer, row: Rows, scores: Scores) -> dict[str, list[dict]]:
+def _attention(scorer: Scorer, row: Rows) -> dict[str, list[dict]]:
     """Return each history's entries, the oldest first, with their weights."""
     schema, found = scorer.schema, dict[str, list[dict]]()
+    attention = scorer.attention(row)
     for field in schema.list_fields:
-        if (weights := scores.get(ATTENTION + field.name)) is not None:
+        if (weights := attention.get(field.name)) is not None:
             ids = schema.local_ids[row["ids"][0, schema.slots[field.name]]]
             entries = zip(
-                value_names(schema, field).take(ids).to_pylist(), weights[0].tolist(), strict=True
+                value_names(schema, field).take(ids).to_pylist(), weights.tolist(), strict=True
             )
             found[field.name] = [
                 {"position": place + 1, "value": value, "weight": weight}

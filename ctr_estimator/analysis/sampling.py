@@ -15,7 +15,7 @@ from feature_builder.schema import Schema
 from input_fn.feed import Notes
 from input_fn.readers import match_names
 from input_fn.readers.text_lists import with_parsed_lists
-from input_fn.records import Rows, joined, taken
+from input_fn.records import Rows, joined, padded, taken
 from input_fn.source import Block
 
 _MOST_CELLS = 20_000_000
@@ -25,7 +25,7 @@ _MOST_CELLS = 20_000_000
 class Sample:
     name: str
     total: int  # the rows that it was drawn from
-    rows: Rows
+    rows: Rows  # padded
     raw: Block | None  # the same rows before encoding, unless only the encoded ones are left
     decimal: Decimal | None = None
 
@@ -56,7 +56,7 @@ def draw(scorer: Scorer, held_out: HeldOut, most: int = SAMPLE_ROWS) -> Sample:
             numbers = start + np.arange(len(rows["labels"]))
             parts.append(taken(rows, np.isin(numbers, chosen)))
             start += len(numbers)
-        return Sample(held_out.name, total, joined(parts), None)
+        return Sample(held_out.name, total, padded(joined(parts)), None)
 
     # Each row draws a lot, and the lowest lots so far stay.
     table, total, sparse = pa.table({}), 0, False
@@ -76,7 +76,7 @@ def draw(scorer: Scorer, held_out: HeldOut, most: int = SAMPLE_ROWS) -> Sample:
     columns = {name: table[name].combine_chunks() for name in table.column_names}
     raw = Block(columns, len(table), held_out.name, lambda row: f"sampled row {row + 1}", sparse)
     rows = scorer.encode(raw, held_out.decimal) | {key: kept[key] for key in ("labels", "weights")}
-    return Sample(held_out.name, total, rows, raw, held_out.decimal)
+    return Sample(held_out.name, total, padded(rows), raw, held_out.decimal)
 
 
 def _with_plain_vectors(block: Block, schema: Schema, decimal: Decimal | None) -> Block:

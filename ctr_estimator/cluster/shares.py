@@ -68,6 +68,7 @@ class ShareHook(CountingHook):
                 seed=self._model.settings.seed + share,
                 first_epoch=self._epoch,
                 dropout=self._dropout,
+                as_stored=True,
             ).skip(self._batches_done)
             for share, records in self._shares.items()
             if records.rows

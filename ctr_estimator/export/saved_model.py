@@ -34,7 +34,7 @@ def write_saved_model(version: Version, draft: Path, with_onnx: bool) -> Path:
     (draft / COLUMNS_FILE).write_text(columns.model_dump_json(indent=1), encoding="utf-8")
     written = model.estimator(draft).export_saved_model(
         str(draft),
-        lambda: serving_input_receiver(model.schema),
+        lambda: serving_input_receiver(model.schema, model.layout.is_mostly_padding),
         assets_extra={name: str(draft / name) for name in (_WARMUP, COLUMNS_FILE)},
         checkpoint_path=str(version.checkpoint),
     )

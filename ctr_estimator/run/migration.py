@@ -11,14 +11,16 @@ Saved = dict[str, Any]
 
 def migrated(saved: Saved, exports: Mapping[int, datetime]) -> Saved:
     """`exports` are the numbers in the run's export folder, with their times."""
-    return _from_format_1(saved, exports) if saved["format"] == 1 else saved
+    if saved["format"] == 1:
+        saved = _from_format_1(saved, exports)
+    return saved | {"format": FORMAT}  # format 2 differs only in that its lists are padded
 
 
 def _from_format_1(saved: Saved, exports: Mapping[int, datetime]) -> Saved:
     """Format 1 kept one model. Lower exports are of lost models, and higher ones are copies."""
     exported, updates = saved.get("exported"), saved.get("updates", [])
     learned = _learned(saved.get("files", {}).get("data", []))
-    changed = {"format": FORMAT, "learned": learned, "last_number": max(exports, default=0)}
+    changed = {"learned": learned, "last_number": max(exports, default=0)}
     if not exported:
         return saved | changed
     own = int(exported["export"].removeprefix("export/"))

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from ctr_estimator.config import Config, Metric
 from model_fn.settings import Settings
 
-FORMAT = 2
+FORMAT = 3
 
 Metrics = dict[str, int | float | None]
 

@@ -20,6 +20,7 @@ from input_fn.source import Block
 Figures = dict[str, dict[str, Any]]  # by column; what --json gives under "drift"
 
 _COUNTED_IN_FULL = 200_000  # rows, after which every eighth is plenty
+_CELLS_FOR_EXAMPLE = 1_000_000
 _FEWEST_ROWS = 30
 _FEWEST_FOR_DISTANCE = 200  # a few requests rightly hold a few users
 _FAR = 0.25  # a change in a share, or a distance
@@ -34,7 +35,7 @@ class Drift:
     def __init__(self, version: Version) -> None:
         self._schema, self._profile = version.model.schema, version.profile
         self._counter = GroupCounter.like(self._profile, self._schema)
-        self._raw: list[tuple[Block, slice, np.ndarray]] = []  # the first and the latest rows
+        self._raw: list[tuple[Block, slice, Any]] = []  # the first and the latest rows
         self.rows = 0
 
     def add(self, rows: Rows, raw: tuple[Block, slice] | None = None) -> None:
@@ -115,11 +116,11 @@ class Drift:
         """Return the commonest unseen token among the raw rows that were kept."""
         tokens: Counter[str] = Counter()
         for block, run, ids in self._raw:
-            own = ids[:, self._schema.slots[field.name]]
+            own = ids[: _CELLS_FOR_EXAMPLE // field.slots, self._schema.slots[field.name]]
             unseen = (own == field.ids[RARE]) | (self._schema.counts[own] <= 0)
             for name in match_names([field.name], block.columns).values():
                 cells = cells_of(name, block.columns)
-                index, _ = cells.padded(run, field.slots)
+                index, _ = cells.padded(slice(run.start, run.start + len(own)), field.slots)
                 tokens.update(filter(None, cells.tokens.take(index[unseen]).to_pylist()))
         return tokens.most_common(1)[0][0] if tokens else None
 

@@ -1,5 +1,6 @@
 """The one way in which rows are scored: through the model's EVAL graph, fed from NumPy."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -15,12 +16,13 @@ from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.drift import Drift
 from ctr_estimator.scoring.groups import ScoredGroups
 from feature_builder.errors import InputError
-from feature_builder.features import build_features
 from feature_builder.parsing.numbers import Decimal
+from feature_builder.ragged import Ragged
 from input_fn.feed import Encoder, Notes
-from input_fn.records import Rows, joined, taken
+from input_fn.records import BY_SLOT, Rows, as_arrays, joined, taken, with_values
 from input_fn.sessions import session_config
 from input_fn.source import Block
+from model_fn.core.head import ATTENTION
 
 v1 = tf.compat.v1
 
@@ -34,21 +36,31 @@ class EvalGraph:
     session: tf.compat.v1.Session  # set by the graph's owner
 
     def __init__(self, model: Model, servers: int = 0) -> None:
-        self._rows_at_once, slots = model.rows_at_once, [None, len(model.layout.slot_fields)]
+        self._model, self._is_ragged = model, bool(model.schema.list_fields)
         per_row = ["labels", "weights", "margin"] if model.schema.forest else ["labels", "weights"]
+        shape = [None] if self._is_ragged else [None, len(model.layout.slot_fields)]
         with tf.name_scope("validation"), tf.device(None):
             self._inputs = {name: v1.placeholder(tf.float32, [None]) for name in per_row}
-            self._inputs["ids"] = v1.placeholder(tf.int32, slots)
-            self._inputs["values"] = v1.placeholder(tf.float32, slots)
+            self._inputs["ids"] = v1.placeholder(tf.int32, shape)
+            self._inputs["values"] = v1.placeholder(tf.float32, shape)
+            if self._is_ragged:
+                self._inputs |= {n: v1.placeholder(tf.int32, shape) for n in ("slots", "lengths")}
             features, mode = dict(self._inputs), tf.estimator.ModeKeys.EVAL
             spec = model.spec.load()(features, features.pop("labels"), mode, model.params(servers))
-        self._predictions, self._entropy = spec.predictions, model.entropy
+        self._predictions, self._entropy = dict(spec.predictions), model.entropy
+        weighed = [name for name in spec.predictions if name.startswith(ATTENTION)]
+        self._attention = {n.removeprefix(ATTENTION): self._predictions.pop(n) for n in weighed}
         self._metrics = {name: value for name, (value, _) in spec.eval_metric_ops.items()}
         self._accumulate = tf.group([update for _, update in spec.eval_metric_ops.values()])
         self._reset = v1.variables_initializer(v1.get_collection(v1.GraphKeys.METRIC_VARIABLES))
 
     def score(self, rows: Rows) -> Scores:
         return joined(self.session.run(self._predictions, feed) for feed in self._feeds(rows))
+
+    def attention(self, row: Rows) -> Scores:
+        """Return, by history, the weight [L] of each of one padded row's slots."""
+        (feed,) = self._feeds(row)
+        return self.session.run(self._attention, feed)
 
     def scored(self, batches: Iterable[Rows]) -> Iterator[Rows]:
         return (rows | self.score(rows) for rows in batches)
@@ -80,8 +92,14 @@ class EvalGraph:
         return self.session.run(self._metrics) | ranking
 
     def _feeds(self, rows: Rows) -> Iterator[dict[tf.Tensor, np.ndarray]]:
-        for start in range(0, len(rows["ids"]), self._rows_at_once):
-            part = taken(rows, slice(start, start + self._rows_at_once))
+        most = self._model.rows_at_once
+        starts = np.arange(0, len(rows["ids"]), most)
+        if self._is_ragged:  # and maybe far longer than the training rows
+            rows = rows | {name: Ragged.of(rows[name]) for name in BY_SLOT}
+            calls = rows["ids"].starts[:-1] // (most * self._model.layout.entries)
+            starts = np.flatnonzero(np.diff(calls, prepend=-1))
+        for start, end in itertools.pairwise([*starts, len(rows["ids"])]):
+            part = as_arrays(taken(rows, slice(start, end)))
             yield {tensor: part[name] for name, tensor in self._inputs.items() if name in part}
 
 
@@ -110,13 +128,13 @@ class Scorer(EvalGraph):
                     raise
 
     def encode(self, block: Block, decimal: Decimal | None) -> Rows:
-        return joined(encoded for _, encoded in self._encoder.run(block, decimal))
+        return joined(encoded for _, encoded in self._encoded(block, decimal))
 
     def score_block(
         self, block: Block, decimal: Decimal | None, drift: Drift | None = None
     ) -> Scores:
         scores = []
-        for run, encoded in self._encoder.run(block, decimal):
+        for run, encoded in self._encoded(block, decimal):
             if drift:
                 drift.add(encoded, (block, run))
             scores.append(self.score(encoded))
@@ -137,15 +155,19 @@ class Scorer(EvalGraph):
             yield from ((rows, None) for rows in records.batches())
             return
         for part in held_out.usable_parts(self.notes):
-            for run, encoded in self._encoder.run(part.block, held_out.decimal):
+            for run, encoded in self._encoded(part.block, held_out.decimal):
                 targets = {"labels": part.labels[run], "weights": part.weights[run]}
                 if part.groups is not None:
                     targets["groups"] = part.groups[run]
                 yield encoded | targets, (part.block, run)
 
+    def _encoded(self, block: Block, decimal: Decimal | None) -> Iterator[tuple[slice, Rows]]:
+        values = self.schema.constant_values()
+        return ((run, with_values(rows, values)) for run, rows in self._encoder.run(block, decimal))
+
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self.schema, self.notes, build_features(self.schema).encode)
+        return Encoder.of_rows(self.schema, self.notes)
 
 
 def log_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Fit the last steps of the logit on held-out rows: the blend with trees, and calibration."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import optimize
@@ -28,16 +29,18 @@ class Scored:
     margin: np.ndarray | None
     labels: np.ndarray
     weights: np.ndarray
-    ids: np.ndarray | None = None
+    ids: Any = None  # [B, S], maybe ragged
 
     @property
     def scarcer_outcome(self) -> float:
         return Rows(self.learned, self.labels, self.weights).scarcer_outcome
 
     def logits(self, output: Output, sampling_shift: float) -> np.ndarray:
-        return np.asarray(
-            sum(output.parts(self.learned, self.margin, self.ids, sampling_shift).values())
-        )
+        parts = output.parts(self.learned, self.margin, self.holds, sampling_shift)
+        return np.asarray(sum(parts.values()))
+
+    def holds(self, slot: int, wanted: int) -> np.ndarray:
+        return self.ids[:, slot] == wanted
 
 
 def blended(rows: Scored, sampling_shift: float) -> Output:

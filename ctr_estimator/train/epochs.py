@@ -151,6 +151,7 @@ def remaining_batches(
         seed=seed,
         first_epoch=done,
         dropout=prepared.dropout,
+        as_stored=True,
     )
     return batches.skip((progress.rows_validated + progress.partial[0]) // size)
 

@@ -14,6 +14,7 @@ from ctr_estimator.run.state import Comparison, Verdict
 from ctr_estimator.scoring.evaluate import plain_metrics
 from ctr_estimator.scoring.scorer import Scorer, log_losses
 from feature_builder.inference.extend import earlier_ids
+from feature_builder.ragged import looked_up
 from input_fn.records import Rows
 
 ROW_NAMES = {
@@ -37,7 +38,7 @@ def judge(
     for name, rows in held_out.items():
         if not rows:
             continue
-        as_before = rows | {"ids": earlier[rows["ids"]]}
+        as_before = rows | {"ids": looked_up(earlier, rows["ids"])}
         compared[name] = both = Comparison(
             current=plain_metrics(current.metrics([as_before])),
             candidate=plain_metrics(candidate.metrics([rows])),

@@ -13,6 +13,7 @@ from ctr_estimator.scoring.scorer import Scorer
 from ctr_estimator.train.calibration import balancing_shift
 from ctr_estimator.train.gate_rows import sample_of
 from feature_builder.inference.extend import earlier_ids
+from feature_builder.ragged import looked_up
 from input_fn.manifest import Prepared
 
 _UPSET = 0.05  # the share of all clicks by which the id's must differ from what was expected
@@ -22,11 +23,11 @@ _STANDARD_ERRORS = 5
 
 def head_starts(current: Scorer, prepared: Prepared) -> dict[int, float]:
     """Return what to add to the linear weights, by id. On most days there is no such id."""
-    if not (rows := sample_of(prepared.train)):
+    if not (rows := sample_of(prepared.train, prepared.schema.layout())):
         return {}
     earlier, is_same = earlier_ids(current.schema, prepared.schema)
     is_new = ~is_same | (current.schema.counts[earlier] <= 0)
-    logits = current.score(rows | {"ids": earlier[rows["ids"]]})["learned"].astype(float)
+    logits = current.score(rows | {"ids": looked_up(earlier, rows["ids"])})["learned"].astype(float)
     labels, weights, starts = rows["labels"], rows["weights"].astype(float), {}
     for field in prepared.schema.fields:
         if not (field.is_categorical and field.slots == 1 and field.scale):

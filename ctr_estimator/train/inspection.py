@@ -20,6 +20,7 @@ from ctr_estimator.scoring.evaluate import plain_metrics
 from ctr_estimator.scoring.scorer import Scorer
 from ctr_estimator.scoring.swaps import swapped_columns
 from ctr_estimator.train.gate import STANDARD_ERRORS, outcomes
+from feature_builder.ragged import Ragged
 from feature_builder.schema import RARE
 from input_fn.log import Labelled
 from input_fn.records import Rows, joined, taken
@@ -46,7 +47,7 @@ def inspect(
     limits: Publishing,
     console: Console,
 ) -> Findings:
-    share = _MOST_CELLS / len(current.model.layout.slot_fields) / lines
+    share = _MOST_CELLS / current.model.layout.entries / lines
     sample = HeldOut("the new rows", lambda: _sampled(split, share), split.log.decimal)
     drift = Drift(current.version)
     rows = joined(current.batches(sample, drift))
@@ -95,10 +96,13 @@ def _label_faults(
 
 def _knows_a_part(current: Scorer, rows: Rows, least: float) -> bool:
     """A new ad may draw most of the clicks. The rows without it are then ranked as well as ever."""
-    for field in current.schema.fields:
+    schema, ids = current.schema, Ragged.of(rows["ids"])
+    is_new = (schema.local_ids[ids.entries] == RARE) | (schema.counts[ids.entries] <= 0)
+    owners = ids.each_entry(np.arange(len(ids)))[is_new]
+    new_fields = np.array(current.model.layout.slot_fields)[ids.slots[is_new]]
+    for place, field in enumerate(schema.fields):
         if field.is_categorical:
-            ids = rows["ids"][:, current.schema.slots[field.name]]
-            known = ((ids != field.ids[RARE]) & (current.schema.counts[ids] > 0)).all(axis=1)
+            known = np.bincount(owners[new_fields == place], minlength=len(ids)) == 0
             if known.any() and not known.all():
                 auc, noise = _auc(current, taken(rows, known))
                 if auc > max(least, 0.5 + STANDARD_ERRORS * noise):

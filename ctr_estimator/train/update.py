@@ -102,7 +102,7 @@ def _update(
     elif config.calibrate and current.model.settings.output.knots:
         console.warn("the calibration is dropped, as the weights moved. --valid fits it again.")
 
-    fresh = gate_rows.sample_of(prepared.valid)
+    fresh = gate_rows.sample_of(prepared.valid, prepared.schema.layout())
     held_out = {"earlier": earlier, "valid" if valid else "new": fresh}
     verdict = gate.judge(scorer, Scorer(candidate), held_out, found.faults, config)
     result = {
@@ -210,6 +210,7 @@ def _learn(scorer: Scorer, prepared: Prepared, console: Console) -> tuple[Versio
                 batch_size=model.rows_per_call,
                 seed=_seed(current),
                 dropout=dropout,
+                as_stored=True,
             )
         )
     if not math.isfinite(hook.loss):

@@ -56,9 +56,7 @@ def _fit_output(version: Version, prepared: Prepared, console: Console) -> Outpu
         and field.slots == 1
         and version.profile[field.name].turnover
     }
-    rows = _score(
-        scorer, prepared.valid, with_margin=stacked, slots=max(unseen_ids, default=-1) + 1
-    )
+    rows = _score(scorer, prepared.valid, with_margin=stacked, with_ids=bool(unseen_ids))
     output = blended(rows, shift)
     if prepared.spare.rows and totals.train_clicks:
         spare = _score(scorer, prepared.spare, with_margin=stacked)
@@ -84,15 +82,14 @@ def _fit_output(version: Version, prepared: Prepared, console: Console) -> Outpu
     return output
 
 
-def _score(scorer: Scorer, records: Records, with_margin: bool, slots: int = 0) -> Scored:
-    """Of the ids, only the first `slots` are kept."""
-    most = min(_ROWS_TO_FIT_ON, _IDS_TO_FIT_ON // max(slots, 1))
+def _score(scorer: Scorer, records: Records, with_margin: bool, with_ids: bool = False) -> Scored:
+    most = min(_ROWS_TO_FIT_ON, _IDS_TO_FIT_ON // (scorer.model.layout.entries if with_ids else 1))
     sample = records.share(0, math.ceil(records.rows / most))
     names = ("learned", "margin", "labels", "weights")
     kept = joined(
         {n: rows[n].astype(float) for n in names if n in rows}
-        | {"ids": rows["ids"][:, :slots].copy()}
+        | ({"ids": rows["ids"]} if with_ids else {})
         for rows in scorer.scored(sample.batches())
     )
     margin = kept["margin"] if with_margin else None
-    return Scored(kept["learned"], margin, kept["labels"], kept["weights"], kept["ids"])
+    return Scored(kept["learned"], margin, kept["labels"], kept["weights"], kept.get("ids"))

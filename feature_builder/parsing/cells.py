@@ -1,6 +1,7 @@
 """An Arrow column of any type, as its distinct tokens and an index into them."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -47,7 +48,12 @@ class Cells:
             values=None if self.values is None else self.values[filled],
         )
 
-    def padded(self, rows: slice, slots: int) -> tuple[np.ndarray, np.ndarray]:
+    @cached_property
+    def first_entries(self) -> np.ndarray:
+        """[B]: the index of each row's only or first entry."""
+        return self.index if self.lengths is None else self.padded(slice(None), 1)[0][:, 0]
+
+    def padded(self, rows: slice | np.ndarray, slots: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the index and values of these rows' first entries, both [rows, slots]."""
         lengths = np.ones_like(self.index) if self.lengths is None else self.lengths
         starts = np.cumsum(lengths) - lengths

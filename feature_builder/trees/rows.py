@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+
+from feature_builder.ragged import concatenated
 
 
 @dataclass(frozen=True)
 class Rows:
     """R rows of C cells. A label is the share of a row's weight that clicked."""
 
-    cells: np.ndarray  # [R, C]
+    cells: Any  # [R, C], as an array or, if they are ids, maybe `Ragged`
     labels: np.ndarray  # [R]
     weights: np.ndarray  # [R]
 
@@ -23,7 +26,7 @@ class Rows:
     @staticmethod
     def joined(parts: Sequence["Rows"]) -> "Rows":
         return Rows(
-            np.concatenate([part.cells for part in parts]),
+            concatenated([part.cells for part in parts]),
             np.concatenate([part.labels for part in parts]),
             np.concatenate([part.weights for part in parts]),
         )

@@ -10,6 +10,7 @@ import tensorflow as tf
 from feature_builder.schema import Layout
 from model_fn.core import averaging, tables
 from model_fn.core.dense import DenseWeights
+from model_fn.core.entries import Entries, Padded, Ragged
 from model_fn.core.tables import Initializer, Table, Touched, Weights, filled
 from model_fn.settings import Settings
 
@@ -20,7 +21,10 @@ Params = dict[str, Any]
 
 
 class Batch:
-    """B rows of S slots, which hold ids below N."""
+    """B rows of S slots, which hold ids below N.
+
+    The `entry_` tensors are [B, S, ...] or, if the rows came ragged, [E, ...]. `entries` sums them.
+    """
 
     def __init__(
         self, features: Features, labels: tf.Tensor | None, mode: str, params: Params
@@ -29,40 +33,72 @@ class Batch:
         self.settings: Settings = params.get("settings", Settings())
         self.mode, self.features, self._params = mode, features, params
         self.is_training = mode == tf.estimator.ModeKeys.TRAIN
-        shape = [None, len(self.layout.slot_fields)]
-        self.ids = tf.ensure_shape(tf.cast(features["ids"], tf.int32), shape)
-        self.values = tf.ensure_shape(features["values"], shape)
+        ids, values = tf.cast(features["ids"], tf.int32), features["values"]
+        slot_fields = self.layout.slot_fields
+        self.entries: Entries
+        shape: list[int | None]
+        if "lengths" in features:
+            self.entries = Ragged.of(slot_fields, features["slots"], features["lengths"])
+            shape, rows = [None], tf.shape(features["lengths"])
+        else:
+            self.entries = Padded(slot_fields)
+            shape, rows = [None, len(slot_fields)], tf.shape(ids)[:1]
+            if values.shape.rank == 1:
+                values = tf.broadcast_to(values, tf.shape(ids))
+        self.entry_ids, self.entry_values = (tf.ensure_shape(x, shape) for x in (ids, values))
         self.labels: tf.Tensor = None
         if labels is not None:
             self.labels = tf.cast(tf.reshape(labels, [-1]), tf.float32)
-        self.row_weights = features.get("weights", tf.ones(tf.shape(self.ids)[:1]))
+        self.row_weights = features.get("weights", tf.ones(rows))
 
         self._averaged = self.settings.averaged and self.is_training
         self.servers: int = params.get("servers", 0)
         self.weights: dict[str, Weights] = {}
-        self.attention: dict[str, tf.Tensor] = {}  # [B, L] by history, which `explain` shows
+        self.attention: dict[str, tf.Tensor] = {}  # by history, on its entries, for `explain`
         self.dense = DenseWeights(self._averaged, self.servers)
         self._averages: list[tuple[Table, Weights]] = []  # served and running
+
+    @functools.cached_property
+    def ids(self) -> tf.Tensor:
+        """[B, S], with every list padded to the longest in training."""
+        return self.entries.padded(self.entry_ids, np.array(self.layout.padding_ids, np.int32))
+
+    @functools.cached_property
+    def values(self) -> tf.Tensor:
+        """[B, S], of which padding is 0."""
+        return self.entries.padded(self.entry_values)
+
+    def kernel_rows(self) -> dict[str, tf.Tensor]:
+        """Return the rows as they came, for the C++ ops."""
+        given = [name for name in ("values", "slots", "lengths") if name in self.features]
+        return {"ids": self.entry_ids} | {name: self.features[name] for name in given}
+
+    def holds(self, slot: int, wanted: int) -> tf.Tensor:
+        """Return [B]: 1 for the rows that have an id in the only slot of its field, or else 0."""
+        if isinstance(self.entries, Padded):
+            return tf.cast(tf.equal(self.ids[:, slot], wanted), tf.float32)
+        return self.entries.by_row(tf.cast(tf.equal(self.entry_ids, wanted), tf.float32))
 
     def linear(self) -> tf.Tensor:
         """Return sum_i w_i x_i [B]."""
         w = self.linear_weights()
-        return tf.reduce_sum(tf.gather(w.rows, self.touched.index) * self.values, axis=1)
+        return self.entries.by_row(tf.gather(w.rows, self.touched.index) * self.entry_values)
 
     def embeddings(self, width: int, name: str = "v", shared: bool = True) -> tf.Tensor:
         """Return each slot's v_i x_i [B, S, width], which is 0 for padding.
 
         Unless `shared` is off, a history's entries have the vectors of its column's values.
         """
+        return self.entries.padded(self.entry_embeddings(width, name, shared))
+
+    def entry_embeddings(self, width: int, name: str = "v", shared: bool = True) -> tf.Tensor:
+        """As `embeddings`, but ragged if the rows are."""
         v = self.vectors(name, width, shared)
-        return tf.gather(v.rows, v.touched.index) * self.values[:, :, tf.newaxis]
+        return tf.gather(v.rows, v.touched.index) * self.entry_values[..., tf.newaxis]
 
     def field_embeddings(self, width: int) -> tf.Tensor:
         """Return [B, F, width]: the sum of each field's `embeddings`."""
-        vx, fields = self.embeddings(width), self.layout.field_count
-        if fields == vx.shape[1]:
-            return vx
-        return tf.matmul(np.eye(fields, dtype=np.float32)[:, list(self.layout.slot_fields)], vx)
+        return self.entries.by_field(self.entry_embeddings(width))
 
     def linear_weights(self) -> Weights:
         """Return `w` [N]."""
@@ -110,12 +146,12 @@ class Batch:
 
     @functools.cached_property
     def touched(self) -> Touched:
-        return self.touched_by(self.ids, self.values)
+        return self.touched_by(self.entry_ids, self.entry_values, self.entries)
 
-    def touched_by(self, ids: tf.Tensor, values: tf.Tensor) -> Touched:
+    def touched_by(self, ids: tf.Tensor, values: tf.Tensor, entries: Entries) -> Touched:
         if self.mode == tf.estimator.ModeKeys.PREDICT and not self.servers:
             return Touched(None, ids, None)  # finding the distinct ids pays only with gradients
-        return Touched.by(ids, values, self.row_weights)
+        return Touched.by(ids, values, entries.each_entry(self.row_weights))
 
     @functools.cached_property
     def penalties(self) -> tf.Variable:
@@ -128,9 +164,9 @@ class Batch:
         first, shared, length = np.array(self.layout.shared_runs, np.int32).T
         bounds = np.stack([first, first + length], axis=1).ravel()
         moves = np.append(0, np.stack([shared - first, 0 * first], axis=1)).astype(np.int32)
-        run = tf.searchsorted(bounds, tf.reshape(self.ids, [-1]), side="right")
-        ids = self.ids + tf.reshape(tf.gather(moves, run), tf.shape(self.ids))
-        return self.touched_by(ids, self.values)
+        run = tf.searchsorted(bounds, tf.reshape(self.entry_ids, [-1]), side="right")
+        ids = self.entry_ids + tf.reshape(tf.gather(moves, run), tf.shape(self.entry_ids))
+        return self.touched_by(ids, self.entry_values, self.entries)
 
     def _penalties(self, name: str, rows: np.ndarray) -> tf.Variable:
         def compute() -> np.ndarray:
@@ -142,8 +178,8 @@ class Batch:
             return penalties
 
         shape, local = (self.layout.size, 2), tf.compat.v1.GraphKeys.LOCAL_VARIABLES
-        start = functools.partial(tables.from_python, compute)
-        with tf.device(self.values.device or None), tf.compat.v1.colocate_with(self.values):
+        start, beside = functools.partial(tables.from_python, compute), self.entry_values
+        with tf.device(beside.device or None), tf.compat.v1.colocate_with(beside):
             return tables.variable(name, start, shape, trainable=False, collection=local)
 
     def _l2(self, column: int, touched: Touched, shared: bool = False) -> Callable[[], tf.Tensor]:

@@ -73,7 +73,7 @@ def _arguments(batch: Batch, pulled: bool) -> dict[str, Any]:
     """With `pulled`, the op sees only the touched rows of each table, and ids that index those."""
     if "v" in batch.weights and batch.weights["v"].touched is not batch.touched:
         raise ValueError("the C++ ops cannot share a history's embeddings. Set fused=False.")
-    rows = {"ids": batch.ids, "values": batch.values}
+    rows = batch.kernel_rows()
     if pulled:
         rows["ids"] = tf.reshape(batch.touched.index, tf.shape(rows["ids"]))
     tables = {

@@ -71,7 +71,7 @@ def finish(
     """Build the spec from the learned logits and, in training, the op that took `steps` steps."""
     settings, margin = batch.settings, batch.features.get("margin")
     parts = settings.output.parts(
-        learned, margin, batch.ids, settings.sampling_shift, _interpolate, _indicator
+        learned, margin, batch.holds, settings.sampling_shift, _interpolate
     )
     logits: tf.Tensor = sum(parts.values())
     probability = tf.sigmoid(logits)
@@ -114,10 +114,6 @@ def _bias(batch: Batch) -> Weights:
     prior = filled(metrics.logit_of(batch.layout.click_rate) - settings.sampling_shift)
     touched = Touched(only_id, only_id, tf.reduce_sum(batch.row_weights, keepdims=True))
     return batch.table("bias", (1,), prior, touched, settings.linear_rate, lambda: tf.zeros([1]))
-
-
-def _indicator(ids: tf.Tensor, wanted: int) -> tf.Tensor:
-    return tf.cast(tf.equal(ids, wanted), tf.float32)
 
 
 def _interpolate(z: tf.Tensor, x: np.ndarray, y: np.ndarray) -> tf.Tensor:

@@ -33,12 +33,14 @@ class Output(BaseModel, frozen=True):
         self,
         learned: Logits,
         margin: Logits | None,
-        ids: Any,
+        holds: Callable[[int, int], Logits],
         sampling_shift: float,
         interpolate: Callable[..., Logits] = np.interp,
-        indicator: Callable[..., Logits] = np.equal,
     ) -> dict[str, Logits]:
-        """Return the named parts whose sum is the served logit."""
+        """Return the named parts whose sum is the served logit.
+
+        `holds(slot, id)` is 1 for the rows that have the id in that slot, and 0 for the others.
+        """
         parts = {"model": self.model_weight * learned}
         if self.margin_weight and margin is not None:
             parts["trees"] = self.margin_weight * margin
@@ -47,7 +49,7 @@ class Output(BaseModel, frozen=True):
         if sampling_shift:
             parts["down-sampling"] = sampling_shift
         if self.unseen_shifts:
-            shifts = (by * indicator(ids[:, slot], id_) for slot, id_, by in self.unseen_shifts)
+            shifts = (by * holds(slot, id_) for slot, id_, by in self.unseen_shifts)
             parts["unseen ids"] = sum(shifts)
         if self.knots:
             x, y = np.transpose(self.knots)

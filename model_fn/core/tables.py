@@ -137,9 +137,10 @@ class Touched:
 
     @classmethod
     def by(cls, ids: tf.Tensor, values: tf.Tensor, row_weights: tf.Tensor) -> "Touched":
+        """The rows' weights broadcast to the shape of the ids."""
         distinct, index = tf.unique(tf.reshape(ids, [-1]))
         index = tf.reshape(index, tf.shape(ids))
-        weights = tf.where(tf.equal(values, 0), 0.0, row_weights[:, tf.newaxis])
+        weights = tf.where(tf.equal(values, 0), 0.0, row_weights)
         return cls(distinct, index, tf.math.unsorted_segment_sum(weights, index, tf.size(distinct)))
 
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from feature_builder.schema import Layout
 from model_fn import fm, kernels, poly2
+from model_fn.core.entries import Padded
 from model_fn.registry import spec_of
 from model_fn.settings import Settings
 
@@ -85,7 +86,8 @@ class Rig:
 
 def pair_buckets():
     every_pair = np.array(list(itertools.product(range(N), repeat=2)))
-    buckets, _ = poly2.pairs(tf.constant(every_pair), tf.ones(every_pair.shape), BUCKETS)
+    ids, values = tf.constant(every_pair), tf.ones(every_pair.shape)
+    buckets, *_ = poly2.pairs(ids, values, Padded([0, 1]), BUCKETS)
     return buckets.numpy().reshape(N, N)
 
 
@@ -137,7 +139,8 @@ def test_the_fm_interaction_matches_pairs_summed_by_hand():
 
 def test_pair_buckets_are_symmetric_and_spread_evenly():
     assert (pair_buckets() == pair_buckets().T).all()
-    buckets, _ = poly2.pairs(tf.range(300)[tf.newaxis], tf.ones([1, 300]), 1 << 20)
+    ids, values = tf.range(300)[tf.newaxis], tf.ones([1, 300])
+    buckets, *_ = poly2.pairs(ids, values, Padded(range(300)), 1 << 20)
     assert len(np.unique(buckets)) > 0.97 * buckets.shape[1]  # chance alone gives 0.979
 
 

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from ctr_estimator import CTRModel
 from ctr_estimator.run.directory import RunDir
+from ctr_estimator.run.state import FORMAT
 from feature_builder.schema import Schema
 from model_fn.core.metrics import entropy
 
@@ -141,7 +142,7 @@ def test_it_gains_the_gate_versions_and_rollback(ctr, predict, snapshot, tmp_pat
     ctr("update", *folder, "--data", poison, status=3)
     assert snapshot(run.folder).items() >= before.items()
     assert ctr("update", *folder, "--data", run.new_log, "--json").json["version"] == 3
-    assert json.loads((run.folder / "run.json").read_text())["format"] == 2
+    assert json.loads((run.folder / "run.json").read_text())["format"] == FORMAT
     assert_same_scores(
         predict(run.folder, run.rows_file, "--model-version=1"), run.rows["expected"]
     )

@@ -14,11 +14,11 @@ from ctr_estimator.run.version import Version
 from feature_builder.errors import InputError
 from feature_builder.receiver import missing_row
 from input_fn.manifest import Manifest
-from input_fn.records import taken
+from input_fn.records import padded, taken
 from input_fn.sessions import session_config
 
 TOLERANCE = 1e-5
-_ROWS = 1000
+_ROWS, _CELLS = 1000, 200_000
 
 
 def check_scores(version: Version, saved_model: Path) -> None:
@@ -45,9 +45,10 @@ def opened(model: Path | bytes) -> onnxruntime.InferenceSession:
 def _requests(version: Version) -> Iterator[Request]:
     """A small update holds no rows out, so those of `train` are always used as well."""
     schema, count = version.model.schema, min(_ROWS, version.model.rows_at_once)
+    count = min(count, _CELLS // len(version.model.layout.slot_fields))
     for folder in {version.prepared, version.trees_folder}:
         if rows := next(Manifest.load(folder).valid.under(folder).batches(), None):
-            yield decoded(schema, taken(rows, slice(count)))
+            yield decoded(schema, padded(taken(rows, slice(count))))
     missing = missing_row(schema)
     yield {name: np.full_like(x, "") if x.dtype == object else x for name, x in missing.items()}
 

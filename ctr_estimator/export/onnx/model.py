@@ -1,7 +1,7 @@
 """Write a model as ONNX: its own encoder and `model_fn`, converted from their TensorFlow graph."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from ctr_estimator.estimator import Model
 from ctr_estimator.export.onnx import arithmetic, text
 from ctr_estimator.export.onnx.conversion import Conversion
 from feature_builder.features import Features
+from feature_builder.lookups import Owners
 from feature_builder.receiver import IDS, missing_row
 from feature_builder.schema import FIRST_VALUE, Column, Field, Schema
 from feature_builder.trees import graph as tree_graph
@@ -27,24 +28,27 @@ _PAGE = 2**16  # external weights start at multiples of this, so that a runtime 
 @dataclass(frozen=True)
 class _Encoder(Features):
     conversion: Conversion
-    _calendars: dict[str, list[tf.Tensor]] = field(default_factory=dict)
 
-    def category_ids(self, field: Field, tokens: tf.Tensor) -> tf.Tensor:
-        column = self.schema.column(field.sources[0])
+    def groups(self) -> list[list[Field]]:
+        """ONNX looks up one column in each node."""
+        return []
+
+    def category_ids(self, fields: Sequence[Field], tokens: tf.Tensor, owners: Owners) -> tf.Tensor:
+        (field,) = fields
         vocabulary = self.schema.vocabularies[field.name].to_pylist()
+        column = self.schema.column(field.name)
         write = partial(text.category_ids, column=column, vocabulary=vocabulary)
         return self.conversion.by_hand(write, [tokens], tf.int32, [None])
 
-    def bin_ids(self, field: Field, numbers: tf.Tensor) -> tf.Tensor:
+    def bin_ids(self, fields: Sequence[Field], numbers: tf.Tensor, owners: Owners) -> tf.Tensor:
+        (field,) = fields
         write = partial(arithmetic.bin_ids, edges=field.edges)
         return self.conversion.by_hand(write, [numbers], tf.int32, [None])
 
     def calendar(self, column: Column, times: tf.Tensor) -> list[tf.Tensor]:
-        if column.name not in self._calendars:  # its hour and its weekday both ask
-            write = partial(text.calendar, column=column)
-            parts = self.conversion.by_hand(write, [times], tf.int64, [4, None])
-            self._calendars[column.name] = [tf.gather(parts, place) for place in range(4)]
-        return self._calendars[column.name]
+        write = partial(text.calendar, column=column)
+        parts = self.conversion.by_hand(write, [times], tf.int64, [4, None])
+        return [tf.gather(parts, place) for place in range(4)]
 
     def cross_buckets(self, field: Field, local_ids: list[tf.Tensor]) -> tf.Tensor:
         write = partial(arithmetic.cross_buckets, buckets=max(field.size - FIRST_VALUE, 2))
@@ -81,12 +85,14 @@ def graph_of(model: Model) -> onnx.ModelProto:
     with tf.Graph().as_default():
         inputs = _placeholders(schema)
         raw = {name: inputs[own] for name, own in schema.input_names().items()}
-        features = _Encoder(schema, {}, {}, model.layout.slot_fields, conversion).encode(raw)
+        encoder = _Encoder(schema, {}, model.layout.slot_fields, conversion)
+        features = encoder.encode(raw, ragged=model.layout.is_mostly_padding)
+        ids = features.pop("padded_ids", features["ids"])
         tf.compat.v1.train.create_global_step()
         spec = model.spec.load()(features, None, tf.estimator.ModeKeys.PREDICT, model.params())
         logit = spec.predictions["logit"]
         probability = conversion.by_hand(arithmetic.sigmoid, [logit], tf.float32, [None])
-        outputs = {"probability": probability, "logit": logit, IDS: features["ids"]}
+        outputs = {"probability": probability, "logit": logit, IDS: ids}
         converted = conversion.convert(inputs, {k: tf.identity(x) for k, x in outputs.items()})
     del converted.graph.output[:]  # the ids keep their name, by which our server watches them
     for name in ("probability", "logit"):

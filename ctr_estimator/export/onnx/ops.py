@@ -1,5 +1,7 @@
 """TensorFlow ops that tf2onnx cannot convert, or converts wrongly or slowly."""
 
+from functools import partial
+
 import numpy as np
 import tensorflow as tf
 
@@ -29,6 +31,8 @@ def writer_of(op: tf.Operation) -> Writer | None:
             return _right_shift
         case "UnsortedSegmentSum" if op.outputs[0].shape.rank == 1:
             return _segment_sum
+        case "UnsortedSegmentSum" if op.inputs[0].shape.rank == op.outputs[0].shape.rank == 2:
+            return partial(_segment_sum_of_rows, width=op.outputs[0].shape[1])
         case "LowerBound" | "UpperBound":
             passes = "Greater" if op.type == "LowerBound" else "GreaterOrEqual"
             length, dtype = op.inputs[0].shape[1], op.outputs[0].dtype.as_numpy_dtype
@@ -92,3 +96,12 @@ def _segment_sum(nodes: Nodes, values: Name, segments: Name, count: Name) -> Nam
         "Expand", nodes.op("CastLike", np.int64(0), values), nodes.cast(count, np.int64)
     )
     return nodes.op("ScatterElements", zeros, segments, values, reduction="add")
+
+
+def _segment_sum_of_rows(nodes: Nodes, rows: Name, segments: Name, count: Name, width: int) -> Name:
+    """Of rows [E, width]. ONNX Runtime's `ScatterND` would add them on racing threads."""
+    count = nodes.cast(nodes.op("Reshape", count, np.array([1])), np.int64)
+    zeros = nodes.op("Expand", np.float32(0), nodes.op("Concat", count, np.array([width]), axis=0))
+    segments = nodes.op("Unsqueeze", segments, np.array([1]))
+    each_cell = nodes.op("Expand", segments, nodes.op("Shape", rows))
+    return nodes.op("ScatterElements", zeros, each_cell, rows, reduction="add")
