@@ -15,6 +15,7 @@ class Search(Generic[Result]):
     run: Callable[[Changes], Result | None]  # None, if the trial is not worth its cost or fails
     is_better: Callable[[Result, Result], bool]  # a new result, than the best
     is_close: Callable[[Result, Result], bool] = lambda new, best: False  # enough to climb on
+    is_last: Callable[[Result, Result], bool] = lambda new, best: False  # of a climb, though better
     changes: Changes = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
     _best: int = 0
@@ -29,10 +30,11 @@ class Search(Generic[Result]):
         if (result := self.run(candidate)) is None:
             return False
         self.results.append(result)
-        if len(self.results) == 1 or self.is_better(result, self.best):
+        is_first, earlier = len(self.results) == 1, self.best
+        if is_first or self.is_better(result, earlier):
             self.changes, self._best = candidate, len(self.results) - 1
-            return True
-        return self.is_close(result, self.best)
+            return is_first or not self.is_last(result, earlier)
+        return self.is_close(result, earlier)
 
     def climb(self, key: str, *directions: Iterable[Any]) -> None:
         """Take a direction's values for as long as they help, or else the next direction's."""

@@ -17,9 +17,11 @@ from ctr_estimator.memory import cells_per_row, fits_in_memory
 from ctr_estimator.run.state import Metrics, Progress, Trial, shortfall
 from ctr_estimator.train.defaults import LARGE_LOG, has_kernel
 from ctr_estimator.train.epochs import Diverged, EpochHook, has_stalled, remaining_batches
+from ctr_estimator.train.forecast import cannot_reach, stays_behind
 from feature_builder.search import Changes, Search
 from input_fn.manifest import Prepared
 from input_fn.records import Records
+from model_fn.settings import Settings
 
 # The budget counts multiply-adds, roughly, because seconds would not repeat.
 _WORK = 8e10  # some twenty seconds of the fused kernel on two cores
@@ -28,11 +30,16 @@ _TYPICAL_EPOCHS = 5
 _FEWEST_TRIALS = 4
 _FEWEST_TO_JUDGE_BY = 50  # validation clicks; on fewer, the search would follow their noise
 _CLEAR_GAIN = 3e-4  # a smaller relative fall in NE, or in another metric's shortfall, is noise
+_NARROW_GAIN = 1e-3
+_MUCH_DEARER = 1.5
+_RATES = ("learning_rate", "linear_rate", "dense_rate")
 
 
 class _Tried(NamedTuple):
     changes: Changes
-    valid: Metrics  # at its best; empty if it diverged at once
+    settings: Settings
+    curve: Progress  # which is empty if it diverged at once
+    valid: Metrics  # at its best
     work: float
 
 
@@ -82,15 +89,36 @@ def search_settings(
             return None
         if changes and not fits_in_memory(model.name, model.layout, candidate.settings):
             return None
-        curve = learning_curve(candidate, sample, config)
+        curve = learning_curve(
+            candidate, sample, config, lambda curve: has_lost(candidate.settings, curve)
+        )
         advance(round(curve.done * sample.train.rows))
-        return _Tried(changes, curve.best_valid(config.metric), max(curve.done, 1) * work)
+        valid, work = curve.best_valid(config.metric), max(curve.done, 1) * work
+        return _Tried(changes, candidate.settings, curve, valid, work)
+
+    def to_beat(best: _Tried, gain: float) -> float:
+        return shortfall(best.valid, config.metric) * (1 - gain)
+
+    def has_lost(settings: Settings, curve: Progress) -> bool:
+        if not search.results or not (leader := search.best).valid:
+            return False
+        target = to_beat(leader, _CLEAR_GAIN)
+        if min(curve.shortfalls(config.metric)) < target:
+            return False
+        # At a lower rate, a curve trails at first even if it ends ahead.
+        is_slower = any(getattr(settings, key) < getattr(leader.settings, key) for key in _RATES)
+        is_behind = not is_slower and stays_behind(curve, leader.curve, config)
+        return is_behind or cannot_reach(curve, target, config)
 
     def is_better(new: _Tried, best: _Tried) -> bool:
-        to_beat = shortfall(best.valid, config.metric) * (1 - _CLEAR_GAIN)
-        return shortfall(new.valid, config.metric) < to_beat
+        return shortfall(new.valid, config.metric) < to_beat(best, _CLEAR_GAIN)
 
-    search: Search[_Tried] = Search(run, is_better)
+    def is_last(new: _Tried, best: _Tried) -> bool:
+        """After a narrow gain that cost more, the next step would gain less and cost more still."""
+        is_narrow = shortfall(new.valid, config.metric) > to_beat(best, _NARROW_GAIN)
+        return is_narrow and new.work > _MUCH_DEARER * best.work
+
+    search: Search[_Tried] = Search(run, is_better, is_last=is_last)
     with console.progress("searching") as advance:
         for changes in ({}, *alternatives):
             search.attempt(changes)
@@ -103,8 +131,10 @@ def search_settings(
     rows = f"a sample of {sample.train.rows:,} rows" if parts > 1 else "the validation rows"
     console.say(f"{len(search.results)} short trials on {rows} chose {chosen}.")
     return model, [
-        Trial(changes=changes, valid_ne=valid.get("ne"), value=valid.get(config.metric))
-        for changes, valid, _ in search.results
+        Trial(
+            changes=each.changes, valid_ne=each.valid.get("ne"), value=each.valid.get(config.metric)
+        )
+        for each in search.results
     ]
 
 

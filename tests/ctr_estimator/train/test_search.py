@@ -1,13 +1,18 @@
-"""A log that is too large for the search's budget lends it a sample."""
+"""The search takes a sample of a log that is too large, and gives up on poor settings."""
 
+import math
+import operator
 import re
 
 import pytest
 
 from ctr_estimator.config import make_config
 from ctr_estimator.run.directory import RunDir
+from ctr_estimator.run.state import Epoch, Progress
 from ctr_estimator.train import search
 from ctr_estimator.train.defaults import default_settings
+from ctr_estimator.train.forecast import cannot_reach, stays_behind
+from feature_builder.search import Search
 from input_fn import records
 from input_fn.manifest import Prepared
 
@@ -35,3 +40,44 @@ def test_a_large_log_is_averaged(typed_run, options, averaged):
     layout = Prepared.load(next(typed_run.folder.glob("prepared/*"))).schema.layout()
     config = make_config({"model": "ffm"} | options)
     assert default_settings(config, layout, rows=10_000_000).averaged is averaged
+
+
+def curve(*nes):
+    epochs = enumerate(nes, start=1)
+    return Progress(
+        epochs=[Epoch(epoch=n, rows=1, seconds=1, train_ne=1, valid={"ne": ne}) for n, ne in epochs]
+    )
+
+
+def first_epoch_at_which(is_lost, nes):
+    return next((n for n in range(1, len(nes) + 1) if is_lost(curve(*nes[:n]))), None)
+
+
+def test_a_trial_is_given_up_once_its_pace_cannot_reach_the_target():
+    def is_lost(so_far):
+        return cannot_reach(so_far, 0.80, make_config({"epochs": 40}))
+
+    # Both start far behind. The slow one ends at 0.79, and the other levels off at 0.85.
+    slow = [0.95 - 0.16 * math.log(n, 40) for n in range(1, 41)]
+    assert first_epoch_at_which(is_lost, slow) is None
+    assert first_epoch_at_which(is_lost, [0.85 + 0.1 / 3**n for n in range(40)]) == 4
+
+
+def test_a_trial_is_given_up_if_it_trails_without_catching_up():
+    leader = [0.9 - 0.01 * n for n in range(10)]
+
+    def is_lost(so_far):
+        return stays_behind(so_far, curve(*leader), make_config({"epochs": 40}))
+
+    assert first_epoch_at_which(is_lost, [ne + 0.005 for ne in leader]) == 3
+    assert first_epoch_at_which(is_lost, [ne + 0.0001 for ne in leader]) is None
+    assert first_epoch_at_which(is_lost, [0.93 - 0.016 * n for n in range(10)]) is None
+
+
+def test_a_climb_keeps_its_last_step_and_goes_no_further():
+    climb = Search(
+        lambda changes: changes.get("x", 0), operator.gt, is_last=lambda new, _: new == 2
+    )
+    climb.attempt({})
+    climb.climb("x", [1, 2, 3], [-1])
+    assert (climb.results, climb.changes) == ([0, 1, 2], {"x": 2})
