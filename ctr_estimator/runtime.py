@@ -4,9 +4,11 @@ import gc
 import importlib.metadata
 import logging
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from ctr_estimator import container
@@ -77,6 +79,23 @@ def check_tensorflow() -> None:
             f"TensorFlow {version} is installed, but tf.estimator ended with 2.15. On Python 3.11, "
             'run: pip install "tensorflow==2.15.1" "tensorflow-estimator==2.15.0"'
         )
+
+
+@contextmanager
+def importing_tensorflow() -> Iterator[None]:
+    """Import it on another thread, while the block does work that needs little of Python.
+
+    However the block ends, it waits for the import, so that no later one meets half a module.
+    """
+    interval = sys.getswitchinterval()
+    with ExitStack() as stack:
+        if "tensorflow" not in sys.modules:
+            # Or each short call to Arrow would wait 5 ms to get Python's lock back.
+            sys.setswitchinterval(1e-4)
+            stack.callback(sys.setswitchinterval, interval)
+            pool = stack.enter_context(ThreadPoolExecutor(1))
+            pool.submit(importlib.import_module, "tensorflow")  # the next import repeats an error
+        yield
 
 
 def configure(verbose: bool = False) -> None:

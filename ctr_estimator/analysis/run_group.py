@@ -20,7 +20,7 @@ from ctr_estimator.run.state import Metrics
 from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.losses import Losses, paired_intervals
 from ctr_estimator.scoring.scorer import Scorer
-from ctr_estimator.train import pipeline
+from ctr_estimator.train.command import train
 from feature_builder.errors import InputError
 from input_fn.files import list_files
 from input_fn.manifest import Prepared
@@ -113,7 +113,7 @@ class RunGroup:
             earlier = run.current
         if not config.spec.trees:
             started = time.perf_counter()  # preparation is shared, unless trees grow in it
-        pipeline.train(config, _Indented(self) if in_full else self.quiet, export=in_full)
+        train(config, _Indented(self) if in_full else self.quiet, export=in_full)
         run, clock = RunDir.open(config.directory), config.directory / "seconds.txt"
         seconds = float(clock.read_text()) if earlier and clock.exists() else 0.0
         if run.current != earlier:

@@ -19,9 +19,9 @@ def train(call: Invocation, overwrite: Overwrite = False) -> None:
     if tasks := cluster.Cluster.from_environment():
         summary = cluster.train(tasks, config, call.console, overwrite=overwrite)
     else:
-        from ctr_estimator.train import pipeline
+        from ctr_estimator.train.command import train as train_alone
 
-        summary = pipeline.train(config, call.console, overwrite=overwrite)
+        summary = train_alone(config, call.console, overwrite=overwrite)
     if summary:
         call.report(summary, lambda: _show_run(call.console, config, summary))
 

@@ -166,7 +166,7 @@ def _prepare(
     if team.size > 1:
         with console.progress("dividing the log") as advance:
             steps = dataclasses.replace(steps, on_rows=advance).divided()
-    with console.progress("counting values") as advance:
+    with runtime.importing_tensorflow(), console.progress("counting values") as advance:
         counted = dataclasses.replace(steps, on_rows=advance).count()
     _check_groups(config, counted.totals)
     if source:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-from scipy.optimize import brentq
+import scipy  # which loads `optimize` only if it is used
 from scipy.special import expit, xlogy
 
 from ctr_estimator.run import files
@@ -70,7 +70,7 @@ def generate(
             * np.sum(effects(first, _RANK) * effects(second, _RANK), axis=1)
             / _RANK**0.5
         )
-    bias = brentq(lambda bias: expit(logit + bias).mean() - click_rate, -30, 30)
+    bias = scipy.optimize.brentq(lambda bias: expit(logit + bias).mean() - click_rate, -30, 30)
     probability = expit(logit + bias)
 
     def sometimes_missing(values: np.ndarray, share: float) -> pa.Array:

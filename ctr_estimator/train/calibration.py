@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import optimize
+import scipy  # which loads `optimize` only if it is used
 from scipy.special import expit, logit
 
 from feature_builder.trees.rows import Rows
@@ -102,7 +102,7 @@ def with_unseen_shifts(
         value = weights @ (np.logaddexp(0, z) - rows.labels * z) + prior @ x**2 / 2
         return value, inputs.T @ (weights * (expit(z) - rows.labels)) + prior * x
 
-    gaps = optimize.minimize(loss, np.zeros(len(prior)), jac=True).x[:-1]
+    gaps = scipy.optimize.minimize(loss, np.zeros(len(prior)), jac=True).x[:-1]
     shifts = gaps * (1 - _LUCK**2 / np.maximum(gaps**2, _LUCK**2))
     if not shifts.any():
         return output
@@ -135,7 +135,7 @@ def _blend(parts: np.ndarray, rows: Scored) -> tuple[np.ndarray, float]:
         return value, np.append(centred.T @ errors + _BLEND_PRIOR * off, errors.sum())
 
     bounds = [(0, None), (0, None), (None, None)]
-    blend = optimize.minimize(loss, [0.5, 0.5, parts.mean()], jac=True, bounds=bounds).x[:2]
+    blend = scipy.optimize.minimize(loss, [0.5, 0.5, parts.mean()], jac=True, bounds=bounds).x[:2]
     expected = expit(parts) @ (blend + 1e-9) / (blend + 1e-9).sum()
     return blend, balancing_shift(parts @ blend, rows.weights, expected)
 
@@ -143,7 +143,9 @@ def _blend(parts: np.ndarray, rows: Scored) -> tuple[np.ndarray, float]:
 def balancing_shift(logits: np.ndarray, weights: np.ndarray, labels: np.ndarray | float) -> float:
     """The shift that makes the predicted clicks sum to the labels."""
     reach = 50 + np.abs(logits).max()
-    return optimize.brentq(lambda shift: weights @ (expit(logits + shift) - labels), -reach, reach)
+    return scipy.optimize.brentq(
+        lambda shift: weights @ (expit(logits + shift) - labels), -reach, reach
+    )
 
 
 def _isotonic_knots(logits: np.ndarray, rows: Scored) -> np.ndarray:
@@ -160,7 +162,7 @@ def _isotonic_knots(logits: np.ndarray, rows: Scored) -> np.ndarray:
     sums = np.array(
         [np.bincount(place, x) for x in (rows.weights, clicks, rows.weights * expit(logits))]
     )
-    pools = optimize.isotonic_regression(sums[1] / sums[0], weights=sums[0]).blocks[:-1]
+    pools = scipy.optimize.isotonic_regression(sums[1] / sums[0], weights=sums[0]).blocks[:-1]
     weight, observed, predicted = np.add.reduceat(sums, pools, axis=1)
     # One more row at the model's own rate keeps a pool with no clicks off 0.
     own_rate = np.clip(predicted / weight, 1e-9, 1 - 1e-9)

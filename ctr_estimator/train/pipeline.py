@@ -1,4 +1,4 @@
-"""`train`: prepare, choose the settings, run the epochs, publish, and test. Each step resumes."""
+"""`train`, once the data is prepared: choose settings, run the epochs, publish, and test."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from ctr_estimator import runtime
 from ctr_estimator.config import Config
 from ctr_estimator.console import METRIC_HEADINGS, Console
 from ctr_estimator.data import held_out, synthetic
-from ctr_estimator.data.prepare_run import data_summary, prepare_run, with_paths
+from ctr_estimator.data.prepare_run import data_summary, with_paths
 from ctr_estimator.data.warm_start import warm_start_source
 from ctr_estimator.estimator import Model
 from ctr_estimator.export import onnx
@@ -28,7 +28,6 @@ from ctr_estimator.train.search import search_settings
 from ctr_estimator.train.validation import validate, with_fitted_output
 from ctr_estimator.train.warm_start import inherited_settings, save_first_checkpoint
 from feature_builder.errors import InputError
-from input_fn.files import list_files
 from input_fn.manifest import Prepared
 from model_fn import kernels
 
@@ -37,23 +36,11 @@ Summary = dict[str, Any]  # what `train --json` prints
 _FAR_WORSE = 1.1  # times a constant's loss
 
 
-def train(
-    config: Config,
-    console: Console,
-    *,
-    overwrite: bool = False,
-    export: bool = True,
-) -> Summary:
-    list_files([*config.data, *config.valid, *config.test])
-    fused = use_kernel(config, console)
-    if config.onnx:
-        onnx.check_options(config)
-    with RunDir.writing(config.directory, create=config) as run:
-        prepared = prepare_run(run, config, console, overwrite=overwrite)
-        model = choose_settings(run, prepared, console, fused=fused)
-        if resume(run, model, prepared, console):
-            _train_epochs(run, model, prepared, console)
-        return finish(run, model, prepared, console, export)
+def train_prepared(run: RunDir, prepared: Prepared, console: Console, export: bool) -> Summary:
+    model = choose_settings(run, prepared, console, fused=use_kernel(run.state.config, console))
+    if resume(run, model, prepared, console):
+        _train_epochs(run, model, prepared, console)
+    return finish(run, model, prepared, console, export)
 
 
 def resume(run: RunDir, model: Model, prepared: Prepared, console: Console) -> bool:

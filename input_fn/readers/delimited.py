@@ -1,9 +1,9 @@
 """Strict reading of delimited text whose dialect and columns are known."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 
 import numpy as np
@@ -15,7 +15,7 @@ from feature_builder.errors import InputError
 from input_fn.files import LogFile
 from input_fn.readers import limits
 from input_fn.readers.bad_rows import NOT_UTF8, excerpt, reject
-from input_fn.readers.chunks import Chunk
+from input_fn.readers.chunks import Chunk, line_ends
 from input_fn.readers.dialect import Dialect, Row
 from input_fn.readers.lists import split_cells, with_floats
 from input_fn.readers.tokens import NUMBER
@@ -46,7 +46,7 @@ class DelimitedFile:
             columns={name: self._values(column) for name, column in written.items()},
             rows=len(cells[0]),
             path=str(self.file),
-            place=lambda index: self._place(chunk, index),
+            place=self._placer(chunk, len(cells[0])),
             kept=written,
             skipped=skipped,
         )
@@ -124,6 +124,13 @@ class DelimitedFile:
         if surplus := "".join(row.cells[len(self.names) :]).strip():
             return f"{excerpt(surplus)} is in a column with no name. Name the column"
         return None
+
+    def _placer(self, chunk: Chunk, rows: int) -> Callable[[int], str]:
+        """Where each line is a row, the block need not keep the text to say where a row is."""
+        if len(line_ends(chunk.data)) == rows:
+            first = chunk.line
+            return lambda index: f"{self.file} line {first + index}"
+        return partial(self._place, chunk)
 
     def _place(self, chunk: Chunk, index: int) -> str:
         good = (row for row in self._filled_rows(chunk) if not self._problem(row))

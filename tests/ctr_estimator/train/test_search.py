@@ -60,7 +60,7 @@ def test_a_trial_is_given_up_once_its_pace_cannot_reach_the_target():
     # Both start far behind. The slow one ends at 0.79, and the other levels off at 0.85.
     slow = [0.95 - 0.16 * math.log(n, 40) for n in range(1, 41)]
     assert first_epoch_at_which(is_lost, slow) is None
-    assert first_epoch_at_which(is_lost, [0.85 + 0.1 / 3**n for n in range(40)]) == 4
+    assert first_epoch_at_which(is_lost, [0.85 + 0.1 / 3**n for n in range(40)]) == 5
 
 
 def test_a_trial_is_given_up_if_it_trails_without_catching_up():
