@@ -22,4 +22,4 @@ def terms(batch: Batch) -> head.Terms:
     return {"mixture": click - no_click}
 
 
-model_fn = head.build(terms)
+model_fn = head.build(terms, kernel="mlr")

@@ -40,7 +40,7 @@ def terms(batch: Batch) -> head.Terms:
     return {"linear": batch.linear(), "interaction": interaction}
 
 
-model_fn = head.build(terms)
+model_fn = head.build(terms, kernel="poly2")
 
 
 def pair_term(

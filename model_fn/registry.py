@@ -53,7 +53,8 @@ class ModelSpec:
     # The hyperparameter search tries each alternative whole, and then one setting at a time.
     alternatives: tuple[Mapping[str, float], ...] = ()
     search: tuple[Scale, ...] = ()
-    stock_cost: int = 16  # of a multiply-add on stock ops, in those of a fused kernel
+    stock_cost: int = 16  # of a multiply-add on stock ops, in those of FFM's kernel
+    kernel_cost: int = 1  # the same, in its own kernel
     search_budget: float = 1  # as a multiple of the usual one
 
     kernel: str | None = None  # the C++ op that trains it
@@ -175,6 +176,8 @@ BUILT_IN = {
         sized_defaults=_pair_buckets,
         search=(Scale("l2", by=1 / 5), _LINEAR_L2, _RATE),
         stock_cost=48,
+        kernel="poly2",
+        kernel_cost=24,  # each pair waits for memory
         shares_embeddings=False,
         other_weights=lambda layout, settings: settings.pair_buckets,
         cells_per_row=lambda layout, settings: max(
@@ -205,6 +208,8 @@ BUILT_IN = {
         model_fn="model_fn.mlr:model_fn",
         defaults={"linear_rate": 0.4, "learning_rate": 0.3, "l2": 0.3, "init_scale": 0.3},
         search=(Scale("l2", by=1 / 5), _LINEAR_L2, _RATE),
+        kernel="mlr",
+        kernel_cost=2,
         embedding_width=lambda layout, settings: 2 * settings.regions,
         shares_embeddings=False,
     ),

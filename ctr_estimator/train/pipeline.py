@@ -189,7 +189,7 @@ def use_kernel(config: Config, console: Console) -> bool:
         return False
     if not has_kernel(config):
         raise InputError(
-            "--kernel fused trains LR, FM, FFM and their kin, by adagrad with no --l1 or --l21, "
+            "--kernel fused trains the built-in models by adagrad with no --l1 or --l21, "
             "and FM only without --history."
         )
     if (reason := kernels.unavailable()) is None:

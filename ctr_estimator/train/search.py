@@ -160,6 +160,6 @@ def _plan(model: Model, prepared: Prepared, config: Config) -> tuple[float, int]
 def _work_an_epoch(model: Model, prepared: Prepared, config: Config) -> float:
     cells = cells_per_row(model.spec, model.layout, model.with_settings(fused=False).settings)
     per_row = cells + 8 * model.layout.entries + 200
-    per_row *= 1 if has_kernel(config) else model.spec.stock_cost
+    per_row *= model.spec.kernel_cost if has_kernel(config) else model.spec.stock_cost
     dense = model.spec.dense_weights(model.layout, model.settings)
     return prepared.train.rows * (per_row + _DENSE_COST * dense)

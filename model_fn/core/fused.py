@@ -7,6 +7,7 @@ import tensorflow as tf
 from model_fn import kernels
 from model_fn.core import optimizers
 from model_fn.core.batch import Batch
+from model_fn.registry import paired_slots
 
 
 class Trained(NamedTuple):
@@ -18,15 +19,23 @@ class Trained(NamedTuple):
     steps: tf.Tensor | int
 
 
+def can_run(kernel: str, batch: Batch) -> bool:
+    """POLY2's op finds a batch's pairs itself, so nothing could pull their weights for it."""
+    return batch.settings.fused and not (kernel == "poly2" and _pulls_rows(batch))
+
+
 def terms(kernel: str, batch: Batch) -> list[tf.Tensor]:
-    """Return the linear and interaction terms."""
-    return list(kernels.terms(kernel, **_arguments(batch, pulled=bool(batch.servers))))
+    """Return the terms [B] in the order of the model's own."""
+    return _as_terms(kernel, *kernels.terms(kernel, **_arguments(kernel, batch)))
 
 
 def train(kernel: str, batch: Batch) -> Trained:
-    if batch.settings.is_plain_adagrad and not batch.servers:
-        return _train_in_place(kernel, batch)
-    return _train_pulled_rows(kernel, batch)
+    return (_train_pulled_rows if _pulls_rows(batch) else _train_in_place)(kernel, batch)
+
+
+def _pulls_rows(batch: Batch) -> bool:
+    """If so, an op sees only the touched rows of each table, and ids that index those."""
+    return bool(batch.servers) or (batch.is_training and not batch.settings.is_plain_adagrad)
 
 
 def _train_in_place(kernel: str, batch: Batch) -> Trained:
@@ -36,53 +45,66 @@ def _train_in_place(kernel: str, batch: Batch) -> Trained:
         name: weights.table.slot("accumulator", settings.accumulator).whole
         for name, weights in batch.weights.items()
     }
-    *fused_terms, logits = kernels.adagrad_steps(
+    linear, interaction, logits = kernels.adagrad_steps(
         kernel,
         labels=batch.labels,
         weights=batch.row_weights,
         bias=batch.weights["bias"].table.whole,
-        accumulators=(squares["bias"], squares["w"], squares.get("v")),
+        accumulators=(squares["bias"], squares["w"], squares.get(_second_table(kernel))),
         penalties=batch.penalties,
+        pair_penalty=settings.l2,
         batch_size=settings.batch_size,
         linear_rate=settings.linear_rate,
         factor_rate=settings.learning_rate,
-        **_arguments(batch, pulled=False),
+        **_arguments(kernel, batch),
     )
     steps = -(-tf.size(logits, tf.int64) // settings.batch_size)
-    return Trained(fused_terms, logits, logits.op, steps)
+    return Trained(_as_terms(kernel, linear, interaction), logits, logits.op, steps)
 
 
 def _train_pulled_rows(kernel: str, batch: Batch) -> Trained:
     """Take one step: the op gives the gradients of the touched rows, and stock ops apply them."""
-    *fused_terms, logits, gradients = kernels.gradients(
+    linear, interaction, logits, gradients = kernels.gradients(
         kernel,
         labels=batch.labels,
         weights=batch.row_weights,
         bias=batch.weights["bias"].rows,
         penalties=tf.gather(batch.penalties, batch.touched.ids),
-        **_arguments(batch, pulled=True),
+        **_arguments(kernel, batch),
     )
     updates = [
         optimizers.apply(batch.weights[name], gradient, batch.settings)
         for name, gradient in zip(("bias", "w", "v"), gradients, strict=False)
     ]
-    return Trained(fused_terms, logits, tf.group(updates), steps=1)
+    return Trained(_as_terms(kernel, linear, interaction), logits, tf.group(updates), steps=1)
 
 
-def _arguments(batch: Batch, pulled: bool) -> dict[str, Any]:
-    """With `pulled`, the op sees only the touched rows of each table, and ids that index those."""
+def _arguments(kernel: str, batch: Batch) -> dict[str, Any]:
     if "v" in batch.weights and batch.weights["v"].touched is not batch.touched:
         raise ValueError("the C++ ops cannot share a history's embeddings. Set fused=False.")
-    rows = batch.kernel_rows()
-    if pulled:
-        rows["ids"] = tf.reshape(batch.touched.index, tf.shape(rows["ids"]))
-    tables = {
-        name: weights.rows if pulled else weights.table.whole
-        for name, weights in batch.weights.items()
-    }
-    return rows | {
+    arguments: dict[str, Any] = batch.kernel_rows()
+    if _pulls_rows(batch):
+        arguments["ids"] = batch.touched.index
+        tables = {name: weights.rows for name, weights in batch.weights.items()}
+    else:
+        tables = {name: weights.table.whole for name, weights in batch.weights.items()}
+    slot_fields = batch.layout.slot_fields
+    if kernel == "poly2":
+        unpaired = set(range(len(slot_fields))) - set(paired_slots(batch.layout))
+        arguments["unpaired_slots"] = sorted(unpaired)
+    return arguments | {
         "w": tables["w"],
-        "v": tables.get("v"),
-        "slot_fields": batch.layout.slot_fields,
+        "v": tables.get(_second_table(kernel)),
+        "slot_fields": slot_fields,
         "threads": batch.settings.threads,
     }
+
+
+def _second_table(kernel: str) -> str:
+    return "pairs" if kernel == "poly2" else "v"
+
+
+def _as_terms(kernel: str, linear: tf.Tensor, interaction: tf.Tensor) -> list[tf.Tensor]:
+    if kernel == "mlr":
+        return [linear + interaction]
+    return [linear] if kernel == "lr" else [linear, interaction]

@@ -32,7 +32,7 @@ def build(
     """Return the `model_fn` whose logit is a bias plus the named terms [B] of `terms_of`.
 
     It trains every table and dense weight that `terms_of` creates. `kernel` names the C++ op that
-    computes the same terms from the tables `w` and `v`.
+    computes the same terms from the same tables.
     """
 
     def model_fn(
@@ -42,12 +42,12 @@ def build(
         settings, bias = batch.settings, _bias(batch)
         with batch.dense.collecting(settings.seed):
             terms = terms_of(batch)
-        if kernel and settings.fused:
+        if kernel and fused.can_run(kernel, batch):
             if batch.is_training:
                 trained = fused.train(kernel, batch)
-                terms = dict(zip(terms, trained.terms, strict=False))
+                terms = dict(zip(terms, trained.terms, strict=True))
                 return finish(batch, terms, trained.logits, trained.update, trained.steps)
-            terms = dict(zip(terms, fused.terms(kernel, batch), strict=False))
+            terms = dict(zip(terms, fused.terms(kernel, batch), strict=True))
         for name, term in terms.items():
             if name in NOT_TERMS or term.shape.rank != 1:
                 raise ValueError(f'term "{name}" must have shape [B], and no name of {NOT_TERMS}.')

@@ -1,4 +1,4 @@
-"""C++ ops that score and train LR, FM and FFM. docs/kernels.md says how they work.
+"""C++ ops that score and train LR, FM, FFM, MLR and POLY2. docs/kernels.md says how they work.
 
 B rows, S slots per row, E entries in all rows, N ids, F fields, K factors.
 """
@@ -47,22 +47,25 @@ def terms(
     instruction_set: str | None = None,
     slots: tf.Tensor | None = None,
     lengths: tf.Tensor | None = None,
+    unpaired_slots: Sequence[int] = (),
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Return each row's linear and interaction terms, both [B].
 
     Args:
-        kind: "lr", "fm" or "ffm".
+        kind: "lr", "fm", "ffm", "mlr" or "poly2". MLR's interaction is its mixture's logit less
+            the linear term.
         ids: [B, S] int32 in [0, N), in padding too.
         values: [B, S] float32, or [S] if every row has the same. A slot that holds 0 is padding.
         w: [N] linear weights. Both tables are variables, or both are plain tensors.
         v: None for LR, [N, K] for FM, [N, F * K] for FFM, where v[i, f*K:(f+1)*K] is id i's
-            vector towards field f.
+            vector towards field f. [N, 2 * regions] for MLR, and [buckets] for POLY2.
         slot_fields: the field of each slot, non-decreasing. F is the last one plus 1.
         threads: the most to use; small work takes fewer.
         instruction_set: one of `instruction_sets()`, by default the best.
         slots: [E] int32 in [0, S), rising within a row: each entry's slot, if rows are ragged.
             `ids` and `values` are then [E] too, one row after another.
         lengths: [B] int32, the number of entries in each ragged row.
+        unpaired_slots: those of which POLY2 makes no pairs.
     """
     linear, interaction = _ops().ctr_terms(
         ids=ids,
@@ -73,6 +76,7 @@ def terms(
         slot_fields=[int(field) for field in slot_fields],
         threads=threads,
         instruction_set=instruction_set or "",
+        unpaired_slots=list(unpaired_slots),
     )
     return linear, interaction
 
@@ -97,6 +101,8 @@ def adagrad_steps(
     instruction_set: str | None = None,
     slots: tf.Tensor | None = None,
     lengths: tf.Tensor | None = None,
+    unpaired_slots: Sequence[int] = (),
+    pair_penalty: float = 0.0,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Take one AdaGrad step on each `batch_size` rows, in order; the last step may be short.
 
@@ -115,6 +121,7 @@ def adagrad_steps(
         bias: [1].
         accumulators: for bias, w and v, in their shapes, and above 0.
         penalties: [N, 2], each id's L2 on w and on v.
+        pair_penalty: POLY2's L2 on each pair weight, whose m sums over the pairs in its bucket.
         linear_rate: for bias and w.
         factor_rate: for v. The other arguments are those of `terms`.
 
@@ -139,6 +146,8 @@ def adagrad_steps(
         slot_fields=[int(field) for field in slot_fields],
         threads=threads,
         instruction_set=instruction_set or "",
+        unpaired_slots=list(unpaired_slots),
+        pair_penalty=pair_penalty,
         batch_size=batch_size,
     )
     return linear, interaction, logits
@@ -164,6 +173,7 @@ def gradients(
     """Return the outputs of `adagrad_steps` for one step, and its g for the bias, w and any v.
 
     Nothing is updated. The tables are plain tensors, such as the rows that a worker has pulled.
+    POLY2 is not among the kinds.
     """
     linear, interaction, logits, by_bias, by_tables = _ops().ctr_gradients(
         ids=ids,

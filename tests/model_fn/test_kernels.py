@@ -17,6 +17,7 @@ Arrays = dict[str, np.ndarray]
 INSTRUCTION_SETS = [] if kernels.unavailable() else kernels.instruction_sets()
 TRAINED = ["bias", "w", "v", "bias_acc", "w_acc", "v_acc"]
 RATES = {"bias": 0.1, "w": 0.1, "v": 0.05}
+PAIR_PENALTY = 0.03
 
 needs_ops = pytest.mark.skipif(bool(kernels.unavailable()), reason=kernels.unavailable() or "")
 
@@ -24,12 +25,13 @@ needs_ops = pytest.mark.skipif(bool(kernels.unavailable()), reason=kernels.unava
 @dataclasses.dataclass(frozen=True)
 class Case:
     kind: str
-    k: int
+    k: int  # factors, or twice MLR's regions, or POLY2's buckets
     slot_fields: tuple[int, ...]
     rows: int = 70
     batch_size: int = 16
     ids: int = 40  # few, so they repeat within rows and across fields
     padding: float = 0.2
+    unpaired: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.kind}-k{self.k}-{len(self.slot_fields)}slots-batch{self.batch_size}"
@@ -43,6 +45,11 @@ SMALL_CASES = [
     Case("lr", 0, WIDE),
     Case("fm", 3, (0,)),
     *[Case("fm", k, MULTI) for k in (1, 5, 16, 37)],
+    *[Case("mlr", k, MULTI) for k in (2, 24, 38)],
+    Case("poly2", 1, (0,)),
+    Case("poly2", 1, MULTI),
+    Case("poly2", 50, MULTI, unpaired=(1, 2, 10)),
+    Case("poly2", 20_011, tuple(range(90)), rows=20, padding=0.02),  # a row's pairs come in runs
     Case("ffm", 4, (0,)),
     Case("ffm", 4, (0, 0, 0)),
     Case("ffm", 4, tuple(range(8)), padding=0),
@@ -54,6 +61,8 @@ SMALL_CASES = [
 LARGE_CASES = [
     Case("lr", 0, WIDE, rows=8193, batch_size=4096, ids=3000),
     Case("fm", 33, WIDE, rows=1100, batch_size=512, ids=3000),
+    Case("mlr", 24, WIDE, rows=513, batch_size=256, ids=3000),
+    Case("poly2", 70_001, WIDE, rows=513, batch_size=256, ids=3000),
     Case("ffm", 4, WIDE, rows=513, batch_size=256, ids=3000),
 ]
 
@@ -62,6 +71,7 @@ def make_arrays(case: Case) -> Arrays:
     random = np.random.default_rng(0)
     shape = (case.rows, len(case.slot_fields))
     width = case.k * (case.slot_fields[-1] + 1 if case.kind == "ffm" else 1)
+    v_shape = (case.k,) if case.kind == "poly2" else (case.ids, width)
     values = random.normal(0, 0.5, shape) * (random.random(shape) >= case.padding)
     values[3:4] = 0
     floats = {
@@ -70,10 +80,10 @@ def make_arrays(case: Case) -> Arrays:
         "weights": random.choice([0, 0.5, 1, 2], case.rows),
         "bias": np.array([-0.3]),
         "w": random.normal(0, 0.2, case.ids),
-        "v": random.normal(0, 0.1, (case.ids, width)),
+        "v": random.normal(0, 0.1, v_shape),
         "bias_acc": np.array([0.5]),
         "w_acc": random.uniform(0.1, 1, case.ids),
-        "v_acc": random.uniform(0.1, 1, (case.ids, width)),
+        "v_acc": random.uniform(0.1, 1, v_shape),
         "penalties": random.uniform(0, 0.05, (case.ids, 2)),
     }
     arrays: Arrays = {name: array.astype(np.float32) for name, array in floats.items()}
@@ -110,6 +120,23 @@ def pair_terms(
     return np.sum(products * left * right), derivative.reshape(len(ids), v.shape[1])
 
 
+def mixture(v: np.ndarray, x: np.ndarray, linear: float) -> tuple[float, float, np.ndarray]:
+    """Return MLR's logit less `linear`, and the logit's derivatives by `linear` and by v."""
+    gates, own = np.split(x @ v, 2)
+    shares, clicks = np.exp(gates) / np.exp(gates).sum(), 1 / (1 + np.exp(-own - linear))
+    p = shares @ clicks
+    by_gates, by_own = shares * np.array([clicks - p, clicks * (1 - clicks)]) / (p * (1 - p))
+    return np.log(p / (1 - p)) - linear, by_own.sum(), np.outer(x, np.append(by_gates, by_own))
+
+
+def hashed_pairs(ids: np.ndarray, x: np.ndarray, buckets: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each pair's bucket and value. Checkpoints depend on this very hash."""
+    prime, ids = 2**31 - 1, ids.astype(np.int64) + 1
+    scrambled = (ids * 48_271 % prime) * (ids * 69_621 % prime + 12_345) % prime
+    i, j = np.triu_indices(len(ids), 1)
+    return (scrambled[i] * scrambled[j] >> 16) % buckets, x[i] * x[j]
+
+
 def reference(case: Case, arrays: Arrays, batch_size: int) -> Arrays:
     """Return the outputs, the final variables, and the last step's gradients."""
     state = {name: arrays[name].astype(np.float64) for name in TRAINED}
@@ -121,17 +148,25 @@ def reference(case: Case, arrays: Arrays, batch_size: int) -> Arrays:
             ids, x = arrays["ids"][r, active], arrays["values"][r, active].astype(np.float64)
             fields = np.array(case.slot_fields)[active]
             linear = state["w"][ids] @ x
-            interaction, derivative = pair_terms(case, state["v"], ids, x, fields)
+            v_ids, v_l2, by_linear = ids, arrays["penalties"][ids, 1:], 1.0
+            if case.kind == "mlr":
+                interaction, by_linear, derivative = mixture(state["v"][ids], x, linear)
+            elif case.kind == "poly2":
+                paired = ~np.isin(active, case.unpaired)
+                v_ids, derivative = hashed_pairs(ids[paired], x[paired], case.k)
+                interaction, v_l2 = state["v"][v_ids] @ derivative, np.array(PAIR_PENALTY)
+            else:
+                interaction, derivative = pair_terms(case, state["v"], ids, x, fields)
             logit = state["bias"][0] + linear + interaction
             outputs[:, r] = linear, interaction, logit
 
             error = 1 / (1 + np.exp(-logit)) - arrays["labels"][r]
-            weight, l2 = arrays["weights"][r], arrays["penalties"][ids]
+            weight, w_l2 = arrays["weights"][r], arrays["penalties"][ids, 0]
             gradients["bias"] += weight * error
-            by_w = error * x + l2[:, 0] * state["w"][ids]
-            by_v = error * derivative + l2[:, 1:] * state["v"][ids]
+            by_w = error * by_linear * x + w_l2 * state["w"][ids]
+            by_v = error * derivative + v_l2 * state["v"][v_ids]
             np.add.at(gradients["w"], ids, weight * by_w)
-            np.add.at(gradients["v"], ids, weight * by_v)
+            np.add.at(gradients["v"], v_ids, weight * by_v)
         for name, gradient in gradients.items():
             state[f"{name}_acc"] += gradient**2
             state[name] -= RATES[name] * gradient / np.sqrt(state[f"{name}_acc"])
@@ -171,6 +206,7 @@ class Rig:
             "bias": variables["bias"],
             "accumulators": (variables["bias_acc"], variables["w_acc"], v_accumulator),
             "penalties": variables["penalties"],
+            "pair_penalty": PAIR_PENALTY,
             "batch_size": self.case.batch_size,
             "linear_rate": RATES["w"],
             "factor_rate": tf.constant(RATES["v"]),
@@ -196,7 +232,8 @@ class Rig:
 
     def _rows_and_model(self) -> dict[str, Any]:
         v = None if self.case.kind == "lr" else self.variables["v"]
-        return {
+        unpaired = {"unpaired_slots": self.case.unpaired} if self.case.unpaired else {}
+        return unpaired | {
             "ids": self.arrays["ids"],
             "values": self.arrays["values"],
             "w": self.variables["w"],
@@ -260,10 +297,23 @@ def test_ops_match_the_loop(case: Case) -> None:
         for threads in (1, 2, 3) if case in LARGE_CASES else (1,):
             options = {"instruction_set": instruction_set, "threads": threads}
             for rows in ({}, ragged(arrays)):
+                context = f"{options} {list(rows)}"
                 rig.reset()
-                assert_close(rig.terms(**options | rows), untrained, f"{options} {list(rows)}")
-                assert_close(rig.gradients(**options | rows), untrained, f"{options} {list(rows)}")
-                assert_close(rig.train(**options | rows), trained, f"{options} {list(rows)}")
+                assert_close(rig.terms(**options | rows), untrained, context)
+                if case.kind != "poly2":
+                    assert_close(rig.gradients(**options | rows), untrained, context)
+                assert_close(rig.train(**options | rows), trained, context)
+
+
+@needs_ops
+def test_mlr_keeps_logits_whose_probability_would_round_to_0_or_1() -> None:
+    case = Case("mlr", 4, (0,), rows=2, ids=2)
+    arrays = make_arrays(case)
+    arrays["ids"][:, 0], arrays["values"][:], arrays["w"][:] = (0, 1), 1, (300, -300)
+    arrays["v"][:] = 200, -200, 2, -5  # the first region has it all
+    for instruction_set in INSTRUCTION_SETS:
+        terms = Rig(case, arrays).terms(instruction_set=instruction_set)
+        np.testing.assert_allclose(terms["interaction"], 2, atol=1e-3)
 
 
 @needs_ops
@@ -359,7 +409,7 @@ def test_no_rows_change_nothing() -> None:
 
 @needs_ops
 @pytest.mark.parametrize(
-    "case", [Case("lr", 0, MULTI), Case("fm", 5, MULTI), Case("ffm", 4, MULTI)]
+    "case", [Case("lr", 0, MULTI), *(Case(kind, 4, MULTI) for kind in ("fm", "ffm", "mlr"))]
 )
 def test_nan_spreads_from_values_but_not_from_padding(case: Case) -> None:
     arrays = make_arrays(case)

@@ -207,7 +207,7 @@ def test_sparsity_penalties_reach_exactly_zero(optimizer, penalty):
 
 @pytest.mark.skipif(bool(kernels.unavailable()), reason="the C++ ops are not built")
 @pytest.mark.parametrize("fields", FIELD_MAPS)
-@pytest.mark.parametrize("model", ["lr", "fm", "ffm"])
+@pytest.mark.parametrize("model", ["lr", "fm", "ffm", "mlr", "poly2"])
 def test_every_instruction_set_takes_the_steps_of_the_stock_path(model, fields, monkeypatch):
     stock = Rig(model, fields, rows=50, l2_power=0.5)
     for start in range(0, 50, 8):

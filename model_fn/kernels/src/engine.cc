@@ -21,17 +21,36 @@ double entries_a_row(const Rows& rows) {
 
 // Depends on the inputs alone, so the same inputs are always summed in the same order.
 int count_shares(const Machine& machine, const Model& model, const Rows& rows, int64_t phase_rows) {
-  const int64_t lines_per_entry = 1 + round_up(model.width, kLineFloats) / kLineFloats;
-  const int64_t lines = entries_a_row(rows) * phase_rows * lines_per_entry;
-  return std::clamp<int64_t>(lines / kLinesPerShare, 1, machine.threads);
+  const double entries = entries_a_row(rows);
+  double lines = entries * (1 + round_up(model.width, kLineFloats) / kLineFloats);
+  if (model.kind == Kind::kPoly2) lines += entries * entries / 2;
+  return std::clamp<double>(lines * phase_rows / kLinesPerShare, 1, machine.threads);
 }
 
-int64_t most_entries_a_batch(const Rows& rows, int64_t batch_size) {
-  int64_t most = 0;
-  for (int64_t begin = 0; begin < rows.count; begin += batch_size) {
-    most = std::max(most, rows.start(std::min(begin + batch_size, rows.count)) - rows.start(begin));
+int64_t count_pairs(const Model& model, const Rows& rows, Range range) {
+  int64_t pairs = 0;
+  for (int64_t r = range.begin; r < range.end; ++r) {
+    const int64_t start = rows.start(r);
+    const float* values = rows.values + (rows.same_values ? 0 : start);
+    for (int64_t i = 0, paired = 0; i < rows.start(r + 1) - start; ++i) {
+      if (values[i] != 0 && model.paired[rows.slots ? rows.slots[start + i] : i]) pairs += paired++;
+    }
   }
-  return most;
+  return pairs;
+}
+
+Scratch::Size scratch_size(const Model& model, const Rows& rows, int64_t batch_size, int shares) {
+  Scratch::Size size{model.width, model.buckets, model.ids, 0, 0};
+  for (int64_t begin = 0; begin < rows.count; begin += batch_size) {
+    const Range batch{begin, std::min(begin + batch_size, rows.count)};
+    // After merging, one share may hold every id of the mini-batch.
+    const int64_t entries = rows.start(batch.end) - rows.start(batch.begin);
+    size.distinct = std::max(size.distinct, std::min(entries, model.ids));
+    for (int share = 0; share < shares && model.kind == Kind::kPoly2; ++share) {
+      size.pairs = std::max(size.pairs, count_pairs(model, rows, batch.part(share, shares)));
+    }
+  }
+  return size;
 }
 
 std::vector<std::unique_ptr<Worker>> make_workers(const Machine& machine, const Model& model,
@@ -72,7 +91,7 @@ void Trainer::train(const Machine& machine, const Model& model, const Update& up
   if (model.w != w_when_moved_) {
     for (float* table : {model.w, update.w}) move_to_huge_pages(table, model.ids * sizeof(float));
     for (float* table : {model.v, update.v}) {
-      move_to_huge_pages(table, model.ids * model.width * sizeof(float));
+      move_to_huge_pages(table, (model.ids * model.width + model.buckets) * sizeof(float));
     }
     w_when_moved_ = model.w;
   }
@@ -92,7 +111,7 @@ void Trainer::run_steps(const Machine& machine, const Model& model, const Update
   if (rows.count == 0) return;
   const int shares = count_shares(machine, model, rows, batch_size);
   const auto workers = make_workers(machine, model, rows, shares);
-  reserve(model, most_entries_a_batch(rows, batch_size), shares);
+  reserve(scratch_size(model, rows, batch_size, shares), shares);
 
   // A step is two phases: gradients by rows, then the update by ids.
   const int64_t steps = (rows.count + batch_size - 1) / batch_size;
@@ -101,31 +120,20 @@ void Trainer::run_steps(const Machine& machine, const Model& model, const Update
       const int64_t begin = phase / 2 * batch_size;
       const Range batch{begin, std::min(begin + batch_size, rows.count)};
       workers[share]->accumulate(update, batch, batch.part(share, shares), scores,
-                                 gradients_[share], timelines_[share]);
+                                 scratches_[share]);
     } else {
-      workers[share]->finish(update, gradients_, share);
+      workers[share]->finish(update, scratches_, share);
     }
   });
 }
 
-void Trainer::reserve(const Model& model, int64_t entries, int shares) {
-  // After merging, one share may hold every id of the mini-batch.
-  const int64_t needed = std::min(model.ids, entries);
-  const bool same_shape = model.width == width_ && static_cast<size_t>(shares) == gradients_.size();
-  if (same_shape && model.ids <= ids_ && needed <= capacity_) return;
-
-  gradients_.clear();
-  timelines_.clear();
-  capacity_ = 0;  // until every allocation has succeeded
+void Trainer::reserve(const Scratch::Size& size, int shares) {
+  if (static_cast<size_t>(shares) == scratches_.size() && size_.holds(size)) return;
+  scratches_.clear();
   // With room to spare, since batches vary, and memory that is never touched costs nothing.
-  const int64_t ids = model.ids + model.ids / 4, capacity = needed + needed / 4;
-  for (int share = 0; share < shares; ++share) {
-    gradients_.emplace_back(ids, model.width, capacity);
-    timelines_.emplace_back(ids, capacity);
-  }
-  ids_ = ids;
-  width_ = model.width;
-  capacity_ = capacity;
+  size_ = size;
+  for (int64_t* count : {&size_.ids, &size_.distinct, &size_.pairs}) *count += *count / 4;
+  for (int share = 0; share < shares; ++share) scratches_.emplace_back(size_);
 }
 
 }  // namespace ctr

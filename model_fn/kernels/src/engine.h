@@ -5,10 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "gradients.h"
 #include "phases.h"
 #include "problem.h"
-#include "timeline.h"
+#include "scratch/scratch.h"
 #include "worker.h"
 
 namespace ctr {
@@ -45,14 +44,10 @@ class Trainer {
  private:
   void run_steps(const Machine& machine, const Model& model, const Update& update, const Rows& rows,
                  int64_t batch_size, const Scores& scores);
-  void reserve(const Model& model, int64_t entries, int shares);
+  void reserve(const Scratch::Size& size, int shares);
 
-  // One of each for every share.
-  std::vector<Gradients> gradients_;
-  std::vector<Timeline> timelines_;
-  int64_t ids_ = 0;
-  int64_t width_ = 0;
-  int64_t capacity_ = 0;
+  std::vector<Scratch> scratches_;  // one for each share
+  Scratch::Size size_{};
   const float* w_when_moved_ = nullptr;  // tells whether the tables are on huge pages yet
 };
 

@@ -47,12 +47,13 @@ tf::Status scores_and_gradients(InferenceContext* context) {
       .Attr("slot_fields: list(int) >= 1")
 
 // Each has an input `tables`, which is w alone for LR, and w and v otherwise.
-#define CTR_REGISTER_MODEL_OP(name, Kernel) \
-  CTR_REGISTER_ROWS_OP(name, Kernel)        \
-      .Output("linear: float")              \
-      .Output("interaction: float")         \
-      .Attr("table_count: int >= 1")        \
-      .Attr("kind: {'lr', 'fm', 'ffm'}")
+#define CTR_REGISTER_MODEL_OP(name, Kernel)              \
+  CTR_REGISTER_ROWS_OP(name, Kernel)                     \
+      .Output("linear: float")                           \
+      .Output("interaction: float")                      \
+      .Attr("table_count: int >= 1")                     \
+      .Attr("kind: {'lr', 'fm', 'ffm', 'mlr', 'poly2'}") \
+      .Attr("unpaired_slots: list(int) = []")
 
 CTR_REGISTER_MODEL_OP("CtrTerms", TermsOp)
     .Input("tables: table_count * T")
@@ -71,6 +72,7 @@ CTR_REGISTER_MODEL_OP("CtrAdagradSteps", AdagradStepsOp)
     .Input("penalties: resource")
     .Output("logits: float")
     .Attr("batch_size: int >= 1")
+    .Attr("pair_penalty: float")
     .SetShapeFn(one_value_a_row);
 
 CTR_REGISTER_MODEL_OP("CtrGradients", GradientsOp)

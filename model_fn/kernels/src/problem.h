@@ -1,13 +1,13 @@
 // What the kernels read and write, as plain pointers into memory that the caller owns.
 //
-// B rows, S slots a row, E entries in all rows, N ids, F fields, K factors.
+// B rows, S slots a row, E entries in all rows, N ids, F fields, K factors, M regions.
 #pragma once
 
 #include <cstdint>
 
 namespace ctr {
 
-enum class Kind { kLr, kFm, kFfm };
+enum class Kind { kLr, kFm, kFfm, kMlr, kPoly2 };
 
 // Rows are ragged, with an entry for only some slots, or else all S entries long.
 struct Rows {
@@ -30,10 +30,12 @@ struct Model {
   int slots;
   const int32_t* slot_fields;  // [S], non-decreasing
   int64_t ids;
-  int64_t width;  // floats in a row of v: 0 for LR, K for FM, F * K for FFM
-  float* bias;    // for training only
-  float* w;       // [N]
-  float* v;       // [N, width]
+  int64_t width;       // floats in a row of v: K for FM, F * K for FFM, 2 M for MLR, else 0
+  float* bias;         // for training only
+  float* w;            // [N]
+  float* v;            // [N, width], or POLY2's pair weights
+  int64_t buckets;     // POLY2's pair weights, fewer than 2^31
+  const char* paired;  // [S], for POLY2: whether each slot makes pairs
 
   int fields() const { return slot_fields[slots - 1] + 1; }
 };
@@ -48,6 +50,7 @@ struct Update {
   float* w;
   float* v;
   const float* penalties;  // [N, 2]: each id's L2 on w and on v
+  float pair_penalty;      // POLY2's, in place of that on v
   float linear_rate;
   float factor_rate;
 };

@@ -4,9 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "gradients.h"
 #include "problem.h"
-#include "timeline.h"
+#include "scratch/scratch.h"
 
 namespace ctr {
 
@@ -17,13 +16,13 @@ class alignas(kLineBytes) Worker {
 
   virtual void score(Range range, const Scores& scores) = 0;
 
-  // Scores `range`, this share's part of `batch`, and replaces the contents of `gradients`.
+  // Scores `range`, this share's part of `batch`, and collects its gradients in `scratch`.
   // It may already update ids that no other share has.
   virtual void accumulate(const Update& update, Range batch, Range range, const Scores& scores,
-                          Gradients& gradients, Timeline& timeline) = 0;
+                          Scratch& scratch) = 0;
 
   // Totals every share's gradients for the ids that this share owns, and updates those ids.
-  virtual void finish(const Update& update, std::vector<Gradients>& gradients, int share) = 0;
+  virtual void finish(const Update& update, std::vector<Scratch>& scratches, int share) = 0;
 };
 
 using MakeWorker = std::unique_ptr<Worker> (*)(const Model&, const Rows&);

@@ -7,14 +7,15 @@
 #pragma once
 
 #include "row.h"
-#include "update.h"
+#include "vector_collector.h"
 
-class EarlyUpdates {
+// For short rows of v, the planning costs more than it saves.
+class EarlyUpdates : public VectorCollector {
  public:
-  // `range` is this share's part of `batch`.
   EarlyUpdates(const Model& model, const Update& update, RowReader& reader, Range batch,
-               Range range, Timeline& timeline)
-      : model_(model), update_(update) {
+               Range range, Scratch& scratch)
+      : VectorCollector(model, update, reader, batch, range, scratch), update_(update) {
+    Timeline& timeline = scratch.timeline;
     bool* const marks = timeline.marks.data();
 
     // An id arrives with its first row, and is marked.
@@ -47,8 +48,10 @@ class EarlyUpdates {
     departure_ = departure_to_fetch_ = departure - 1;
   }
 
+  void start_row(int64_t) {}
+
   // Asks for a little of the memory needed soon: called amid the arithmetic, to overlap the wait.
-  void prefetch_some(const Gradients::Writer& gradients) {
+  void meanwhile() {
     if (departure_to_fetch_->row <= row_ + 1) {
       const int64_t id = (departure_to_fetch_--)->id;
       prefetch_scalars(model_, update_, id);
@@ -57,20 +60,20 @@ class EarlyUpdates {
     if (arrival_to_fetch_->row <= row_ + 2) {
       const int64_t id = (arrival_to_fetch_++)->id;
       __builtin_prefetch(model_.w + id);
-      __builtin_prefetch(gradients.entry_of + id);
+      __builtin_prefetch(writer.entry_of + id);
       prefetch(model_.v + id * model_.width, model_.width);
     }
   }
 
-  void finish_row(Gradients::Writer& gradients) {
+  void finish_row() {
     for (; departure_->row == row_; --departure_) {
-      prefetch_some(gradients);
-      const int32_t entry = gradients.entry_of[departure_->id];
-      update_id(model_, update_, departure_->id, gradients.sums[entry], gradients.row(entry));
-      gradients.release(entry);
+      meanwhile();
+      const int32_t entry = writer.entry_of[departure_->id];
+      update_id(model_, update_, departure_->id, writer.sums[entry], writer.row(entry));
+      writer.release(entry);
     }
     // A row with few fields gives too few chances to keep up.
-    while (arrival_to_fetch_->row <= row_ + 1) prefetch_some(gradients);
+    while (arrival_to_fetch_->row <= row_ + 1) meanwhile();
     ++row_;
   }
 
@@ -79,17 +82,9 @@ class EarlyUpdates {
 
   static constexpr Event kEnd{0, UINT32_MAX};
 
-  const Model model_;
   const Update update_;
   int64_t row_ = 0;
   const Event* arrival_to_fetch_;
   const Event* departure_to_fetch_;
   const Event* departure_;
-};
-
-// Leaves every id to the update phase. For short rows of v, planning costs more than it saves.
-struct NoEarlyUpdates {
-  NoEarlyUpdates(const Model&, const Update&, RowReader&, Range, Range, Timeline&) {}
-  void prefetch_some(const Gradients::Writer&) {}
-  void finish_row(Gradients::Writer&) {}
 };

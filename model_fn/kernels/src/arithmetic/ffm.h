@@ -8,13 +8,13 @@
 // of p is a row of v, scaled as it is read.
 #pragma once
 
-#include "lr.h"
+#include "early_updates.h"
 
 // kTile blocks fill a vector exactly, or kTile is 1 and K is anything.
 template <int kTile>
 class Ffm {
  public:
-  static constexpr bool kUpdatesEarly = true;
+  using Collector = EarlyUpdates;
 
   explicit Ffm(const Model& model)
       : v_(model.v),
@@ -35,7 +35,7 @@ class Ffm {
   }
 
   template <bool kTraining, typename Meanwhile>
-  float interaction(const Row& row, Meanwhile meanwhile) {
+  float interaction(const Row& row, float, Meanwhile meanwhile) {
     const float inside_fields = sum_to_fields(row);
     Vec total{};
     for (int64_t a = 0; a < field_count_; a += kTile) {
@@ -48,16 +48,14 @@ class Ffm {
     return sum(total) + inside_fields;
   }
 
-  template <typename Meanwhile>
-  void add_gradients(const Row& row, float slope, float weight, Gradients::Writer& gradients,
-                     Meanwhile meanwhile) {
+  void add_gradients(const Row& row, float slope, float weight, Collector& collector) {
     const int64_t stride = stride_;
     const float* mirror = mirror_.data();
     for (int64_t i = 0; i < row.size; ++i) {
-      if (i % 4 == 0) meanwhile();
+      if (i % 4 == 0) collector.meanwhile();
       const int a = slot_fields_[row.slots[i]];
       const float x = row.values[i];
-      const auto gradient = gradients.add_reusing(row.ids[i], linear_sums(x, slope, weight));
+      const auto gradient = collector.writer.add_reusing(row.ids[i], linear_sums(x, slope, weight));
       add_scaled(gradient, slope * x, mirror + a * stride, stride);
       if (fields_[a].size > 1) add_inside_field(a, v_ + row.ids[i] * width_, x, slope, gradient);
     }

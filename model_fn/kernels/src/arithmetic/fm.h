@@ -6,18 +6,18 @@
 // The gradient's second part is a multiple of v_i, so only that multiple is summed (kSelfPairs).
 #pragma once
 
-#include "lr.h"
+#include "vector_collector.h"
 
 // kVectors is the number of vectors that hold K floats, or 0 if known only at run time.
 template <int kVectors>
 class Fm {
  public:
-  static constexpr bool kUpdatesEarly = false;
+  using Collector = VectorCollector;
 
   explicit Fm(const Model& model) : v_(model.v), k_(model.width), s_(round_up(k_, kLanes)) {}
 
   template <bool kTraining, typename Meanwhile>
-  float interaction(const Row& row, Meanwhile) {
+  float interaction(const Row& row, float, Meanwhile) {
     Vec twice{};
     for (int64_t at = 0; at < padded_k(); at += kLanes) {
       const Mask mask = first_lanes(k_ - at);
@@ -33,15 +33,13 @@ class Fm {
     return 0.5f * sum(twice);
   }
 
-  template <typename Meanwhile>
-  void add_gradients(const Row& row, float slope, float weight, Gradients::Writer& gradients,
-                     Meanwhile) {
+  void add_gradients(const Row& row, float slope, float weight, Collector& collector) {
     const float* s = s_.data();
     const int64_t count = padded_k();
     for (int64_t i = 0; i < row.size; ++i) {
       const float x = row.values[i];
       const Sums sums = linear_sums(x, slope, weight) + x * (x * Sums{0, 0, slope, 0});
-      add_scaled(gradients.add(row.ids[i], sums), slope * x, s, count);
+      add_scaled(collector.writer.add(row.ids[i], sums), slope * x, s, count);
     }
   }
 

@@ -2,10 +2,11 @@
 //
 // Each model has the members of Lr. add_gradients follows interaction<true> on the same row, and
 // may use what that left behind. `slope` is the derivative of the row's weighted loss by its logit.
-// A model that updates early calls `meanwhile` at intervals, to let the caller prefetch.
+// A slow model calls `meanwhile` at intervals, to let its collector prefetch.
 #pragma once
 
 #include "row.h"
+#include "scalar_collector.h"
 
 inline float linear_term(const float* w, const Row& row) {
   using Four = float __attribute__((vector_size(16)));
@@ -21,27 +22,19 @@ inline float linear_term(const float* w, const Row& row) {
   return (sums[0] + sums[2]) + (sums[1] + sums[3]) + rest;
 }
 
-// What a slot of value x adds to the sums of its id.
-inline Sums linear_sums(float x, float slope, float weight) {
-  return x * Sums{slope, 0, 0, 0} + Sums{0, weight, 0, 0};
-}
-
 class Lr {
  public:
-  static constexpr bool kUpdatesEarly = false;
+  using Collector = ScalarCollector;
 
   explicit Lr(const Model&) {}
 
+  // What the row's logit has beyond the bias and `linear`.
   template <bool kTraining, typename Meanwhile>
-  float interaction(const Row&, Meanwhile) {
+  float interaction(const Row&, float /* linear */, Meanwhile) {
     return 0;
   }
 
-  template <typename Meanwhile>
-  void add_gradients(const Row& row, float slope, float weight, Gradients::Writer& gradients,
-                     Meanwhile) {
-    for (int64_t i = 0; i < row.size; ++i) {
-      gradients.add(row.ids[i], linear_sums(row.values[i], slope, weight));
-    }
+  void add_gradients(const Row& row, float slope, float weight, Collector& collector) {
+    collector.add(row, slope, weight);
   }
 };

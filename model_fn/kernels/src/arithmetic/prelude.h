@@ -23,10 +23,9 @@
 #include <utility>
 #include <vector>
 
-#include "../gradients.h"
 #include "../memory.h"
 #include "../problem.h"
-#include "../timeline.h"
+#include "../scratch/scratch.h"
 #include "../worker.h"
 
 #define CTR_PRAGMA(...) _Pragma(#__VA_ARGS__)

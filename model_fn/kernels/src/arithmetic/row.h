@@ -36,6 +36,12 @@ class RowReader {
     return padded ? without_padding(whole) : whole;
   }
 
+  // Returns a row that comes soon after r, to prefetch for. It is empty near the end.
+  Row read_ahead(int64_t r) {
+    if (r + 2 >= rows_.count) return {};
+    return read(r + 2);
+  }
+
   // The processor's own prefetcher loses this stream among the random reads of the tables.
   void prefetch_after(int64_t r) const {
     if (r + 6 >= rows_.count) return;

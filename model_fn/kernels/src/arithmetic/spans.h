@@ -12,6 +12,21 @@ template <typename Body>
   if (at < count) body(at, first_lanes(count - at));
 }
 
+template <int kFirst, size_t... kLane>
+inline Vec every_other(Vec low, Vec high, std::index_sequence<kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(low, high, (kFirst + 2 * kLane)...);
+#else
+  return __builtin_shuffle(low, high, decltype(low < high){(kFirst + 2 * kLane)...});
+#endif
+}
+
+// Lanes kFirst, kFirst + 2, and so on, of the two vectors joined.
+template <int kFirst>
+inline Vec every_other(Vec low, Vec high) {
+  return every_other<kFirst>(low, high, std::make_index_sequence<kLanes>());
+}
+
 // after = before + scale * x
 inline void add_scaled(Gradients::Row row, float scale, const float* x, int64_t count) {
   for_each_vector(count, [&](int64_t at, Mask mask) {

@@ -16,6 +16,7 @@ class ModelOp : public Op {
   explicit ModelOp(tf::OpKernelConstruction* context) : Op(context) {
     OP_REQUIRES_OK(context, read_slot_fields(context, slot_fields_));
     OP_REQUIRES_OK(context, read_kind(context));
+    OP_REQUIRES_OK(context, read_unpaired_slots(context));
   }
 
  protected:
@@ -50,8 +51,11 @@ class ModelOp : public Op {
 
  private:
   tf::Status read_kind(tf::OpKernelConstruction* context) {
-    const std::map<std::string, Kind> kinds{
-        {"lr", Kind::kLr}, {"fm", Kind::kFm}, {"ffm", Kind::kFfm}};
+    const std::map<std::string, Kind> kinds{{"lr", Kind::kLr},
+                                            {"fm", Kind::kFm},
+                                            {"ffm", Kind::kFfm},
+                                            {"mlr", Kind::kMlr},
+                                            {"poly2", Kind::kPoly2}};
     std::string name;
     int tables;
     TF_RETURN_IF_ERROR(context->GetAttr("kind", &name));
@@ -59,6 +63,17 @@ class ModelOp : public Op {
     kind_ = kinds.at(name);
     if (tables == table_count()) return tf::OkStatus();
     return InvalidArgument(name, has_v() ? " takes w and v" : " takes w but no v");
+  }
+
+  tf::Status read_unpaired_slots(tf::OpKernelConstruction* context) {
+    std::vector<int64_t> unpaired;
+    TF_RETURN_IF_ERROR(context->GetAttr("unpaired_slots", &unpaired));
+    paired_.assign(slot_fields_.size(), true);
+    for (const size_t slot : unpaired) {
+      if (slot >= paired_.size()) return InvalidArgument("unpaired_slots must be slots");
+      paired_[slot] = false;
+    }
+    return tf::OkStatus();
   }
 
   tf::Status read_model(const Tables& tables, Model& model) const {
@@ -72,19 +87,26 @@ class ModelOp : public Op {
     if (!has_v()) return tf::OkStatus();
 
     const tf::TensorShape& v = tables.shape(kV);
-    const int blocks = kind_ == Kind::kFfm ? model.fields() : 1;
+    model.v = tables.read(kV);
+    if (kind_ == Kind::kPoly2) {
+      model.buckets = v.num_elements();
+      model.paired = paired_.data();
+      if (v.dims() == 1 && model.buckets > 0 && model.buckets <= INT32_MAX) return tf::OkStatus();
+      return InvalidArgument("v has shape ", v.DebugString(), ", expected [1 to 2^31 - 1]");
+    }
+    const int blocks = kind_ == Kind::kFfm ? model.fields() : kind_ == Kind::kMlr ? 2 : 1;
     if (v.dims() != 2 || v.dim_size(0) != model.ids || v.dim_size(1) == 0 ||
         v.dim_size(1) % blocks != 0) {
       return InvalidArgument("v has shape ", v.DebugString(), ", expected [", model.ids, ",",
                              blocks, "*K]");
     }
     model.width = v.dim_size(1);
-    model.v = tables.read(kV);
     return tf::OkStatus();
   }
 
   Kind kind_;
   std::vector<int32_t> slot_fields_;
+  std::vector<char> paired_;
 };
 
 class TermsOp final : public ModelOp {
@@ -104,6 +126,7 @@ class AdagradStepsOp final : public ModelOp {
  public:
   explicit AdagradStepsOp(tf::OpKernelConstruction* context) : ModelOp(context) {
     OP_REQUIRES_OK(context, context->GetAttr("batch_size", &batch_size_));
+    OP_REQUIRES_OK(context, context->GetAttr("pair_penalty", &pair_penalty_));
   }
 
  private:
@@ -120,6 +143,7 @@ class AdagradStepsOp final : public ModelOp {
     TF_RETURN_IF_ERROR(check_shapes(context, call.tables, call.model.ids));
 
     Update update{Update::kAdagrad};
+    update.pair_penalty = pair_penalty_;
     update.linear_rate = *data<float>(input(context, "linear_rate"));
     update.factor_rate = *data<float>(input(context, "factor_rate"));
     update.penalties = call.tables.read(penalties());
@@ -148,6 +172,7 @@ class AdagradStepsOp final : public ModelOp {
   }
 
   int64_t batch_size_;
+  float pair_penalty_;
   tf::mutex trainer_mutex_;
   Trainer trainer_;
 };
@@ -163,6 +188,7 @@ class GradientsOp final : public ModelOp {
     const tf::mutex_lock lock(trainer_mutex_);
     Call call;
     TF_RETURN_IF_ERROR(begin_training(context, call));
+    if (call.model.kind == Kind::kPoly2) return InvalidArgument("poly2 is only trained in place");
     TF_RETURN_IF_ERROR(expect_input(context, "bias", {1}));
     TF_RETURN_IF_ERROR(expect_input(context, "penalties", {call.model.ids, 2}));
 

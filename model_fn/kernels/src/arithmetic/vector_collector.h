@@ -1,7 +1,14 @@
-// The update: each id belongs to one share, which totals its gradients and takes the step.
+// Collects the gradients of a model with vectors. Then each id belongs to one share, which totals
+// its gradients and takes the step.
 #pragma once
 
-#include "spans.h"
+#include "row.h"
+#include "step.h"
+
+// What an entry of value x adds to the sums of its id.
+inline Sums linear_sums(float x, float slope, float weight) {
+  return x * Sums{slope, 0, 0, 0} + Sums{0, weight, 0, 0};
+}
 
 // Neighbouring ids share an owner, so that two threads never write to one cache line of w.
 inline int owner(int32_t id, int shares) {
@@ -30,33 +37,11 @@ inline void merge(const Gradients& from, Gradients& into, int share, int shares,
   const int64_t ahead = lookahead(width);
   Gradients::Writer writer = into.open();
   for (int64_t i = 0; i < count; ++i) {
-    if (width > 0 && i + ahead < count) prefetch(from.row(entries[i + ahead]), width);
+    if (i + ahead < count) prefetch(from.row(entries[i + ahead]), width);
     const int32_t entry = entries[i];
     add_scaled(writer.add(from.id(entry), from.sums(entry)), 1, from.row(entry), writer.stride);
   }
   into.close(writer);
-}
-
-inline void step(Update::Rule rule, float& parameter, float& state, float gradient, float rate) {
-  if (rule == Update::kReport) {
-    state = gradient;
-    return;
-  }
-  state += gradient * gradient;
-  parameter -= rate * gradient / std::sqrt(state);
-}
-
-// The gradient is `partial + decay * parameters`.
-inline void step(Update::Rule rule, float* parameters, float* state, const float* partial,
-                 float decay, float rate, int64_t count) {
-  if (rule == Update::kReport) return add_scaled({partial, state}, decay, parameters, count);
-  for_each_vector(count, [&](int64_t at, Mask mask) {
-    const Vec parameter = load(parameters + at, mask);
-    const Vec gradient = load(partial + at, mask) + decay * parameter;
-    const Vec accumulator = load(state + at, mask) + gradient * gradient;
-    store(state + at, accumulator, mask);
-    store(parameters + at, parameter - rate * gradient * inverse_sqrt(accumulator), mask);
-  });
 }
 
 [[gnu::always_inline]] inline void update_id(const Model& model, const Update& update, int64_t id,
@@ -64,9 +49,14 @@ inline void step(Update::Rule rule, float* parameters, float* state, const float
   const float* penalties = update.penalties + 2 * id;
   const float w_gradient = sums[kWGradient] + sums[kMass] * penalties[0] * model.w[id];
   step(update.rule, model.w[id], update.w[id], w_gradient, update.linear_rate);
-  if (model.width == 0) return;
   step(update.rule, model.v + id * model.width, update.v + id * model.width, v_gradient,
        sums[kMass] * penalties[1] - sums[kSelfPairs], update.factor_rate, model.width);
+}
+
+[[gnu::always_inline]] inline void prefetch_weights(const Model& model, int64_t id) {
+  __builtin_prefetch(model.w + id);
+  __builtin_prefetch(model.v + id * model.width);
+  __builtin_prefetch(model.v + (id + 1) * model.width - 1);
 }
 
 [[gnu::always_inline]] inline void prefetch_scalars(const Model& model, const Update& update,
@@ -86,25 +76,54 @@ inline void update_ids(const Model model, const Update update, Gradients& gradie
     if (i + ahead < count) {
       const int64_t next = gradients.id(entries[i + ahead]);
       prefetch_scalars(model, update, next);
-      if (width > 0) {
-        prefetch(model.v + next * width, width);
-        prefetch(update.v + next * width, width);
-        prefetch(gradients.row(entries[i + ahead]), width);
-      }
+      prefetch(model.v + next * width, width);
+      prefetch(update.v + next * width, width);
+      prefetch(gradients.row(entries[i + ahead]), width);
     }
     const int32_t entry = entries[i];
     update_id(model, update, gradients.id(entry), gradients.sums(entry), gradients.row(entry));
   }
 }
 
-inline void update_share(const Model& model, const Update& update,
-                         std::vector<Gradients>& gradients, int share) {
-  const int shares = gradients.size();
-  double bias_gradient = 0;
-  for (int other = 0; other < shares; ++other) {
-    bias_gradient += gradients[other].bias_gradient();
-    if (other != share) merge(gradients[other], gradients[share], share, shares, model.width);
+// Every collector has these members. It lives for one share's part of one mini-batch.
+class VectorCollector {
+ public:
+  // `range` is this share's part of `batch`.
+  VectorCollector(const Model& model, const Update&, RowReader& reader, Range /* batch */,
+                  Range /* range */, Scratch& scratch)
+      : writer(scratch.gradients.restart()),
+        model_(model),
+        reader_(reader),
+        gradients_(scratch.gradients) {}
+
+  void start_row(int64_t r) {
+    for (const int64_t id : reader_.read_ahead(r)) {
+      __builtin_prefetch(writer.entry_of + id);
+      prefetch_weights(model_, id);
+    }
   }
-  update_ids(model, update, gradients[share], share, shares);
-  if (share == 0) step(update.rule, *model.bias, *update.bias, bias_gradient, update.linear_rate);
-}
+
+  void meanwhile() {}
+  void finish_row() {}
+  void close() { gradients_.publish(writer); }
+
+  // Runs once every share has closed its collector, and updates the ids that `share` owns.
+  static void finish(const Model& model, const Update& update, std::vector<Scratch>& scratches,
+                     int share) {
+    const int shares = scratches.size();
+    Gradients& own = scratches[share].gradients;
+    for (int other = 0; other < shares; ++other) {
+      if (other != share) merge(scratches[other].gradients, own, share, shares, model.width);
+    }
+    update_ids(model, update, own, share, shares);
+  }
+
+  Gradients::Writer writer;
+
+ protected:
+  const Model model_;
+
+ private:
+  RowReader& reader_;
+  Gradients& gradients_;
+};

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "memory.h"
+#include "../memory.h"
 
 namespace ctr {
 
@@ -91,23 +91,21 @@ class alignas(kLineBytes) Gradients {
   }
   void close(const Writer& writer) { end_ = writer.end; }
 
-  void clear() {
+  // Empties it, for the next mini-batch.
+  Writer restart() {
     for (int64_t entry = kFirst; entry < end_; ++entry) {
       if (ids_[entry] != kReleased) entry_of_[ids_[entry]] = 0;
     }
     std::fill(&sums_[kFirst], &sums_[end_], Sums{});
     end_ = kFirst;
+    return open();
   }
 
   // Fixes what other threads see, while this one goes on to merge their entries into its own.
-  void publish(double bias_gradient) {
-    published_end_ = end_;
-    bias_gradient_ = bias_gradient;
-  }
+  void publish(const Writer& writer) { published_end_ = end_ = writer.end; }
 
   int64_t end() const { return end_; }
   int64_t published_end() const { return published_end_; }
-  double bias_gradient() const { return bias_gradient_; }
   int32_t id(int64_t entry) const { return ids_[entry]; }
   const Sums& sums(int64_t entry) const { return sums_[entry]; }
   const float* row(int64_t entry) const { return &rows_[entry * stride_]; }
@@ -124,7 +122,6 @@ class alignas(kLineBytes) Gradients {
   Buffer<int32_t> spares_;
   Buffer<int32_t> selection_;
   int64_t published_end_ = kFirst;
-  double bias_gradient_ = 0;
   alignas(kLineBytes) int64_t end_ = kFirst;
 };
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "memory.h"
+#include "../memory.h"
 
 namespace ctr {
 
