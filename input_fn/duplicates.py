@@ -25,6 +25,10 @@ class Duplicates:
             hashes = ids.astype(np.uint64) @ self._multipliers
         self._parts[part].append(Rows(hashes, rows.labels, rows.weights)[hashes <= self._highest])
 
+    def absorb(self, other: "Duplicates") -> None:
+        for part, own in self._parts.items():
+            own += other._parts[part]
+
     def share(self) -> float:
         """Return the share of validation rows that repeat a training row, or 0 if chance may.
 

@@ -47,6 +47,11 @@ class Notes:
             if (column, what) not in self._first:
                 self._first[column, what] = place(int(rows.argmax()))
 
+    def absorb(self, later: "Notes") -> None:
+        self._counts += later._counts
+        self._first = later._first | self._first
+        self.skipped += later.skipped
+
     def drain(self) -> list[str]:
         lines = [
             f'column "{column}", {plural(count, "row")}: {what}; first at '

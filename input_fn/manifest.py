@@ -13,7 +13,7 @@ from feature_builder.profile import Profile
 from feature_builder.schema import Schema
 from input_fn.counting import Totals
 from input_fn.dropout import Dropout
-from input_fn.records import Records, id_counts
+from input_fn.records import Records, add_id_counts
 
 
 class Manifest(BaseModel, frozen=True):
@@ -47,7 +47,8 @@ class Prepared:
         counts = np.zeros((2, len(self.schema.counts)))
         for rows in train.batches():
             ids = self.dropout.applied(rows["ids"], 0) if self.dropout else rows["ids"]
-            counts += [id_counts(each, counts.shape[1]) for each in (rows, rows | {"ids": ids})]
+            add_id_counts(counts[0], rows)
+            add_id_counts(counts[1], rows | {"ids": ids})
         schema = dataclasses.replace(self.schema, counts=counts.max(axis=0))
         manifest = self.manifest.model_copy(update={"train": train, "valid": valid})
         return Prepared(schema, manifest, self.folder, self.dropout)

@@ -4,31 +4,29 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from feature_builder.errors import Disagreement, InputError
 from feature_builder.inference.infer import Inferred, infer_schema
 from feature_builder.inference.kinds import infer_kind
 from feature_builder.options import SchemaOptions
 from feature_builder.profile import Profile
-from feature_builder.ragged import Ragged
-from feature_builder.schema import Layout, Schema
-from feature_builder.trees.rows import Rows
+from feature_builder.schema import Schema
 from input_fn.counting import Counted, Totals, count_log
-from input_fn.jobs import Team
+from input_fn.jobs import Team, scratch_in
 from input_fn.manifest import Manifest, Prepared
+from input_fn.piles import Dealing, chained, gathered, moved
 from input_fn.readers import match_names
-from input_fn.records import Records, RecordWriter, id_counts, rows_per_shard, taken
+from input_fn.records import (
+    MAX_OPEN_SHARDS,
+    Records,
+    rows_per_shard,
+)
 from input_fn.shares import divide
 from input_fn.split import Split
-from input_fn.survey import Survey
 
 if TYPE_CHECKING:
-    from input_fn.feed import Notes
-
-_SPARE_ROWS = 200_000
+    from input_fn.encoding import Encoded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,14 +84,10 @@ class Preparation:
 
     def write(self, inferred: Inferred, totals: Totals, in_order: bool = False) -> Prepared:
         """Encode every row, count the training rows' ids, and save it all."""
-        from input_fn.feed import Notes
-
-        schema, notes = inferred.schema, Notes()
-        survey = Survey(schema, totals.train_lines, self.seed)
-        records, (counts, all_counts), skipped = self._encode(
-            schema, totals, notes, survey, in_order
-        )
-        lines = notes.drain()
+        schema = inferred.schema
+        encoded, records = self._encode(schema, totals, in_order)
+        counts, all_counts, survey = encoded.counts, encoded.all_counts, encoded.survey
+        lines, skipped = encoded.notes.drain(), encoded.skipped
         by_log = {"--data": totals.skipped, "--valid": skipped - totals.skipped}
         lines += [f"skipped {count:,} bad rows of {log}." for log, count in by_log.items() if count]
         if share := survey.duplicates.share():
@@ -102,9 +96,9 @@ class Preparation:
                 "validation metrics flatter the model. Remove duplicate rows from the log."
             )
         if self.earlier:
-            profile, dropout = survey.of_later_log(self.earlier)
+            profile, dropout = survey.of_later_log(schema, self.earlier)
         else:
-            profile, dropout = survey.of_first_log(all_counts)
+            profile, dropout = survey.of_first_log(schema, all_counts)
         if dropout and totals.train_rows:
             weight = counts.sum() / all_counts.sum() * totals.train_rows
             counts = counts + dropout.added_counts(survey.sample("train"), weight, len(counts))
@@ -122,54 +116,29 @@ class Preparation:
         return prepared
 
     def _encode(
-        self, schema: Schema, totals: Totals, notes: "Notes", survey: Survey, in_order: bool
-    ) -> tuple[dict[str, Records], np.ndarray, int]:
-        """Return the records, each id's rows [2, N] after and before sampling, and the bad rows."""
-        from input_fn.feed import Encoder
+        self, schema: Schema, totals: Totals, in_order: bool
+    ) -> tuple["Encoded", dict[str, Records]]:
+        from input_fn.encoding import Encode  # the first step that needs TensorFlow
 
-        layout, values, clicked = (
-            schema.layout(),
-            schema.constant_values(),
-            totals.train_clicked_lines,
-        )
-        slots, counts, skipped = len(layout.slot_fields), np.zeros((2, len(schema.counts))), 0
-        lines = clicked + (totals.train_lines - clicked) * self.negative_rate
-        rounds = math.ceil(lines / rows_per_shard(layout.entries, values is None) / self.readers)
-        shards = None if in_order else rounds * self.readers
-        train = RecordWriter(
-            self.folder / "train", slots, values, shards, self.seed, layout.entries
-        )
-        valid = RecordWriter(self.folder / "valid", slots, values, None, self.seed, layout.entries)
-        spare = RecordWriter(self.folder / "spare", slots, values, None, self.seed, layout.entries)
-        spare_share = min(1 - self.negative_rate, _SPARE_ROWS / max(totals.train_lines, 1))
-
-        encoder = Encoder.of_rows(schema, notes)
-        for part in self.split.all_parts():
-            skipped += part.skipped
-            uses = {
-                train: part.down_sampled(self.negative_rate, self.seed),
-                valid: (part.labels, part.valid),
-                spare: part.spare(spare_share, self.seed),
-            }
-            for run, encoded in encoder.run(part.block, self.split.log.decimal):
-                for writer, (labels, weights) in uses.items():
-                    rows = encoded | {"labels": labels[run], "weights": weights[run]}
-                    if writer is valid and part.groups is not None:
-                        rows["groups"] = part.groups[run]
-                    if not (used := weights[run] > 0).all():
-                        rows = taken(rows, used)
-                    writer.add(rows)
-                    if writer is train:
-                        kept = _held(rows, schema, layout)
-                counts[0] += kept
-                if self.negative_rate < 1:
-                    kept = _held(encoded | {"weights": part.train[run]}, schema, layout)
-                counts[1] += kept
-                survey.add("train", Rows(encoded["ids"], part.labels[run], part.train[run]))
-                survey.add("valid", Rows(encoded["ids"], part.labels[run], part.valid[run]))
-            self.on_rows(part.block.rows)
-        records = {"train": train.close(), "valid": valid.close(), "spare": spare.close()}
-        return records, counts, skipped
+        entries, clicked = schema.layout().entries, totals.train_clicked_lines
+        kept = clicked + (totals.train_lines - clicked) * self.negative_rate
+        shard_rows = rows_per_shard(entries, stores_values=schema.constant_values() is None)
+        shards = math.ceil(kept / shard_rows / self.readers) * self.readers
+        piles = None if in_order else min(shards, MAX_OPEN_SHARDS)
+        jobs = [
+            Encode(share, number, schema, totals.train_lines, piles, self.negative_rate, self.seed)
+            for number, share in enumerate(self.shares or [self.split])
+        ]
+        with scratch_in(self.folder) as scratch:
+            results = self.team.run(jobs, scratch, self.on_rows)
+            encoded = next(results)
+            for later in results:
+                encoded.absorb(later)
+            records = {use: chained(shares) for use, shares in encoded.records.items()}
+            if piles:
+                dealing = Dealing(math.ceil(shards / piles), entries, self.seed)
+                records["train"] = gathered(records["train"], dealing, self.team, scratch)
+            return encoded, {use: moved(own, self.folder / use) for use, own in records.items()}
 
     def check_labels(self, totals: Totals) -> None:
         log = self.split.log
@@ -183,14 +152,3 @@ class Preparation:
                 f"{which} training row of {where} is a click, so there is nothing to learn. "
                 f"Check {hint}."
             )
-
-
-def _held(rows: dict[str, Any], schema: Schema, layout: Layout) -> np.ndarray:
-    """Count each id's rows. A field that only the trees see has values of 0, but is no padding."""
-    is_silenced = np.array([not field.scale for field in schema.fields])[list(layout.slot_fields)]
-    if "values" in rows and is_silenced.any():
-        ids, values = Ragged.of(rows["ids"]), Ragged.of(rows["values"])
-        is_real = ids.entries > np.array(layout.padding_ids)[ids.slots]
-        marks = np.where(is_silenced[ids.slots], is_real, values.entries)
-        rows = rows | {"ids": ids, "values": values.holding(marks)}
-    return id_counts(rows, layout.size)

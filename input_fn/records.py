@@ -122,16 +122,20 @@ def taken(rows: Rows, chosen: np.ndarray | slice) -> Rows:
     return {name: array[chosen] for name, array in rows.items()}
 
 
-def id_counts(rows: Rows, size: int) -> np.ndarray:
-    """Return the weight of the rows that hold each id."""
+def add_id_counts(counts: np.ndarray, rows: Rows) -> None:
+    """Add to `counts` [N] the weight of the rows that hold each id."""
     ids, weights = rows["ids"], rows["weights"][:, np.newaxis]
     if isinstance(ids, Ragged):
         held = ids.each_entry(rows["weights"]) * (rows["values"].entries != 0)
-        return np.bincount(ids.entries, held, size)
-    if "values" not in rows and (weights == 1).all():
-        return np.bincount(ids.ravel(), minlength=size)
-    each = np.broadcast_to(weights * (rows.get("values", 1) != 0), ids.shape)
-    return np.bincount(ids.ravel(), each.ravel(), size)
+        ids = ids.entries
+    elif "values" not in rows and (weights == 1).all():
+        held = None
+    else:
+        held = np.broadcast_to(weights * (rows.get("values", 1) != 0), ids.shape).ravel()
+    if len(counts) <= ids.size:
+        counts += np.bincount(ids.ravel(), held, len(counts))
+    else:  # slower for each entry, but it makes no pass over all the ids
+        np.add.at(counts, ids.ravel(), 1.0 if held is None else held.astype(float))
 
 
 def dtype_of(array: str) -> type:

@@ -37,7 +37,7 @@ def sample_rows(
         for run, cells in encoder.run(part.block, steps.split.log.decimal):
             cells = np.column_stack([cells, times[run]])
             for reservoir, (labels, weights) in uses.items():
-                reservoir.add(Rows(cells, labels[run], weights[run])[weights[run] > 0])
+                reservoir.add(Rows(cells, labels[run], weights[run]), part.first_row + run.start)
         steps.on_rows(part.block.rows)
     return _in_time_order(train.rows()), _in_time_order(valid.rows())
 

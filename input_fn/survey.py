@@ -3,7 +3,7 @@
 import numpy as np
 
 from feature_builder.profile import GroupCounter, Profile, profile_of
-from feature_builder.schema import Schema
+from feature_builder.schema import Layout, Schema
 from feature_builder.trees.rows import Rows
 from input_fn.dropout import Dropout
 from input_fn.duplicates import Duplicates
@@ -15,32 +15,35 @@ _ROWS_FOR_HALF = 2000  # an update of fewer rows moves the profile less than hal
 
 
 class Survey:
-    def __init__(self, schema: Schema, lines: int, seed: int) -> None:
-        layout = schema.layout()
-        self._schema, self._seed = schema, seed
+    def __init__(self, layout: Layout, lines: int, seed: int) -> None:
+        self._seed = seed
         self._samples = {
             part: Reservoir(_SAMPLE_CELLS // layout.entries, seed) for part in ("train", "valid")
         }
         self.duplicates = Duplicates(len(layout.slot_fields), lines)
 
-    def add(self, part: str, rows: Rows) -> None:
-        if not rows.weights.all():
-            rows = rows[rows.weights > 0]
-        self._samples[part].add(rows)
-        self.duplicates.add(part, rows)
+    def add(self, part: str, rows: Rows, first_row: int) -> None:
+        """Take in consecutive rows, the first of which has that number in its log."""
+        self._samples[part].add(rows, first_row)
+        self.duplicates.add(part, rows if rows.weights.all() else rows[rows.weights > 0])
+
+    def absorb(self, later: "Survey") -> None:
+        for part, sample in self._samples.items():
+            sample.absorb(later._samples[part])
+        self.duplicates.absorb(later.duplicates)
 
     def sample(self, part: str) -> Rows:
         return self._samples[part].rows()
 
-    def of_first_log(self, counts: np.ndarray) -> tuple[Profile, Dropout | None]:
+    def of_first_log(self, schema: Schema, counts: np.ndarray) -> tuple[Profile, Dropout | None]:
         """The validation rows show what later traffic is like. `counts` [N] are of training."""
         later = self.sample("valid")
-        profile = profile_of(self._schema, counts, self.sample("train"), later)
-        return profile, Dropout.fit(self._schema, profile, counts, later, self._seed)
+        profile = profile_of(schema, counts, self.sample("train"), later)
+        return profile, Dropout.fit(schema, profile, counts, later, self._seed)
 
-    def of_later_log(self, earlier: Profile) -> tuple[Profile, Dropout | None]:
+    def of_later_log(self, schema: Schema, earlier: Profile) -> tuple[Profile, Dropout | None]:
         """This log is itself the later traffic, to the rows that the schema has counted."""
-        schema, later = self._schema, self.sample("train")
+        later = self.sample("train")
         counter = GroupCounter.like(earlier, schema).add(later)
         share, profile = min(len(later) / _ROWS_FOR_HALF, 1) / 2, {}
         for name, own in earlier.items():
@@ -55,9 +58,11 @@ def stored_profile(prepared: Prepared) -> Profile:
     """Return the profile of prepared data. For format 1, work it out from the first shards."""
     if prepared.manifest.profile:
         return prepared.manifest.profile
-    survey = Survey(prepared.schema, 0, seed=0)
+    survey = Survey(prepared.schema.layout(), 0, seed=0)
     for part, records in {"train": prepared.train, "valid": prepared.valid}.items():
-        survey.add(part, Rows(np.zeros((0, records.slots), np.int32), np.zeros(0), np.zeros(0)))
+        survey.add(part, Rows(np.zeros((0, records.slots), np.int32), np.zeros(0), np.zeros(0)), 0)
+        first_row = 0
         for rows in records.share(0, len(records.files) or 1).batches():
-            survey.add(part, Rows(rows["ids"], rows["labels"], rows["weights"]))
-    return survey.of_first_log(prepared.schema.counts)[0]
+            survey.add(part, Rows(rows["ids"], rows["labels"], rows["weights"]), first_row)
+            first_row += len(rows["labels"])
+    return survey.of_first_log(prepared.schema, prepared.schema.counts)[0]

@@ -90,12 +90,13 @@ class Helper:
     def __init__(self, heartbeats: MemberHeartbeats, stop: threading.Event) -> None:
         self._heartbeats, self._stop = heartbeats, stop
         self._number = heartbeats.cluster.trainers.index(heartbeats.cluster.task)
+        self._taken: Path | None = None
 
     def do_any(self, do: Callable[[Any, Path, OnRows], object]) -> None:
         """If a job is waiting, call `do` with it, a scratch folder and a sign of progress."""
-        if not (folder := self._folder()) or _result_file(folder, self._number).exists():
+        if not (folder := self._folder()) or folder == self._taken:
             return
-        total = 0
+        self._taken, total = folder, 0
 
         def on_rows(rows: int) -> None:
             nonlocal total
@@ -104,9 +105,10 @@ class Helper:
             if self._folder() != folder:
                 raise _Withdrawn
 
+        if (file := _result_file(folder, self._number)).exists():  # from before a restart
+            return
         # With an OSError, the folder has gone with its chief, or the chief will tire of waiting.
         with contextlib.suppress(_Withdrawn, OSError):
-            file = _result_file(folder, self._number)
             try:
                 job = parcels.read(folder / "jobs", self._number)
                 parcels.write(file, [do(job, folder, on_rows)])
