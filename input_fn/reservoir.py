@@ -12,7 +12,7 @@ class Reservoir:
     """Thins rows with and without clicks separately, so that the scarcer kind is kept whole."""
 
     def __init__(self, limit: int, seed: int) -> None:
-        self._limit, self._seed = limit, seed + 3  # a split draws its lots with the three before
+        self._limit, self._seed = limit, seed + (1 << 33)  # far from the seeds of a split
         self._shares = np.ones(2)  # of each kind; a row stays while its lot is below its share
         self._counts = np.zeros(2, int)
         self._held: list[tuple[Rows, np.ndarray]] = []
