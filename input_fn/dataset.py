@@ -10,6 +10,7 @@ from input_fn.records import BY_SLOT, Records, dtype_of
 Tensors = dict[str, tf.Tensor]  # some rows, as in `records.as_arrays`
 
 _BY_ENTRY = (*BY_SLOT, "slots")
+_MOST_BLOCKS, _MOST_ROWS = 1 << 14, 1 << 30  # more than any shard has
 _plain = tf.autograph.experimental.do_not_convert  # converting takes longer than a small epoch
 
 
@@ -48,11 +49,10 @@ def input_fn(
 
         @_plain
         def read_shard(place: tf.Tensor) -> tf.data.Dataset:
-            return tf.data.TFRecordDataset(files[place], buffer_size=0).batch(1 << 14)
+            return _whole_shard(files[place], records)
 
         @_plain
-        def decode(place: tf.Tensor, blocks: tf.Tensor) -> dict[str, tf.Tensor]:
-            rows = _decode(blocks, records)
+        def mix(place: tf.Tensor, rows: Tensors) -> Tensors:
             if dropout:
                 lots = tf.cast(tf.stack([seed, key, place]), tf.int64)
                 rows["ids"] = _with_dropout(rows, dropout, lots, records)
@@ -62,13 +62,13 @@ def input_fn(
 
         places = order(len(records.files), key) if shuffle else tf.range(len(records.files))
         shards = tf.data.Dataset.from_tensor_slices(places).flat_map(read_shard)
-        decoded = shards.enumerate().map(decode).prefetch(1)
+        mixed = shards.enumerate().map(mix).prefetch(1)
         if records.padding:
-            return _ragged_batches(decoded, batch_size, records.rows)
-        return decoded.rebatch(batch_size)
+            return _ragged_batches(mixed, batch_size, records.rows)
+        return mixed.rebatch(batch_size)
 
     @_plain
-    def with_labels(rows: dict[str, tf.Tensor]) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+    def with_labels(rows: Tensors) -> tuple[Tensors, tf.Tensor]:
         features = dict(rows)
         if records.values is not None:
             features["values"] = tf.constant(records.values)
@@ -83,16 +83,27 @@ def input_fn(
     return numbers.flat_map(read_epoch).map(with_labels).prefetch(2).with_options(options)
 
 
-def _decode(blocks: tf.Tensor, records: Records) -> dict[str, tf.Tensor]:
+def _whole_shard(file: tf.Tensor, records: Records) -> tf.data.Dataset:
+    """Return a dataset of one element, which holds all of a shard's rows."""
     spec = {name: tf.io.FixedLenFeature([], tf.string) for name in records.arrays}
-    rows = {}
-    for name, parts in tf.io.parse_example(blocks, spec).items():
-        flat = tf.io.decode_raw(tf.strings.reduce_join(parts), dtype_of(name))
-        is_padded = name in BY_SLOT and not records.padding
-        rows[name] = tf.reshape(flat, [-1, records.slots]) if is_padded else flat
-    if records.padding:
-        rows["slots"] = tf.cast(rows["slots"], tf.int32)
-    return rows
+
+    @_plain
+    def padded(block: tf.Tensor) -> Tensors:
+        parsed = tf.io.parse_single_example(block, spec)
+        rows = {name: tf.io.decode_raw(x, dtype_of(name)) for name, x in parsed.items()}
+        by_slot = [name for name in BY_SLOT if name in rows]
+        return rows | {name: tf.reshape(rows[name], [-1, records.slots]) for name in by_slot}
+
+    @_plain
+    def ragged(blocks: tf.Tensor) -> Tensors:
+        joined = {n: tf.strings.reduce_join(x) for n, x in tf.io.parse_example(blocks, spec).items()}
+        rows = {name: tf.io.decode_raw(x, dtype_of(name)) for name, x in joined.items()}
+        return rows | {"slots": tf.cast(rows["slots"], tf.int32)}
+
+    blocks = tf.data.TFRecordDataset(file, buffer_size=0)
+    if records.padding:  # `rebatch` copies less, but needs arrays of one length
+        return blocks.batch(_MOST_BLOCKS).map(ragged)
+    return blocks.map(padded).rebatch(_MOST_ROWS)
 
 
 def _with_dropout(rows: Tensors, dropout: Dropout, key: tf.Tensor, records: Records) -> tf.Tensor:
