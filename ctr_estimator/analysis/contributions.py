@@ -100,7 +100,7 @@ def _attention(scorer: Scorer, row: Rows) -> dict[str, list[dict]]:
         if (weights := attention.get(field.name)) is not None:
             ids = schema.local_ids[row["ids"][0, schema.slots[field.name]]]
             entries = zip(
-                value_names(schema, field).take(ids).to_pylist(), weights.tolist(), strict=True
+                value_names(schema, field, ids).to_pylist(), weights.tolist(), strict=True
             )
             found[field.name] = [
                 {"position": place + 1, "value": value, "weight": weight}

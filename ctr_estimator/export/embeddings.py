@@ -30,26 +30,30 @@ class Embeddings:
     vectors: np.ndarray
 
     @classmethod
-    def of(cls, version: Version) -> Self:
+    def of(cls, version: Version, most: int | None = None) -> Self:
+        """Given `most`, keep only so many of the most frequent, in that order."""
         model, schema = version.model, version.model.schema
         if not has_vectors(model):
             raise InputError(
                 f"{model.name} has no latent vectors. Train a model such as fm or ffm."
             )
-        reader = tf.train.load_checkpoint(str(version.checkpoint))
-        linear = reader.get_tensor("w") if reader.has_tensor("w") else np.zeros(model.layout.size)
-        ids = np.concatenate([field.ids for field in schema.fields])
         counts = model.layout.shared_counts if model.shared_histories else schema.counts
-        features = pa.table(
-            {
-                "field": pa.concat_arrays([pa.repeat(f.name, f.size) for f in schema.fields]),
-                "value": pa.concat_arrays([value_names(schema, f) for f in schema.fields]),
-                "count": counts[ids],
-                "weight": linear[ids],
-            }
-        )
-        seen = counts[ids] > 0
-        return cls(features.filter(seen), reader.get_tensor(model.spec.embeddings)[ids[seen]])
+        seen = [np.flatnonzero(counts[field.ids] > 0) for field in schema.fields]
+        named = list(zip(schema.fields, seen, strict=True))
+        ids = np.concatenate([field.ids[own] for field, own in named])
+        labels = {
+            "field": pa.concat_arrays([pa.repeat(field.name, len(own)) for field, own in named]),
+            "value": pa.concat_arrays([value_names(schema, field, own) for field, own in named]),
+        }
+        if most:
+            top = np.argsort(-counts[ids], kind="stable")[:most]
+            ids, labels = ids[top], {name: cells.take(top) for name, cells in labels.items()}
+        has_linear = tf.train.load_checkpoint(str(version.checkpoint)).has_tensor("w")
+        features = labels | {
+            "count": counts[ids],
+            "weight": version.table("w")[ids] if has_linear else np.zeros(len(ids)),
+        }
+        return cls(pa.table(features), version.table(model.spec.embeddings)[ids])
 
     def write(self, output: Path, console: Console, spreadsheet: bool) -> None:
         """Parquet has one list column, `vector`. CSV has a column for each factor."""
@@ -96,24 +100,21 @@ class Embeddings:
         nearest = order[order != place][:count]
         return own.append_column("similarity", [similarity]).take(nearest).to_pylist()
 
-    def write_projector(self, run: Path) -> None:
-        """Show the most frequent ids, labelled, in TensorBoard's projector."""
-        top = np.argsort(-self.features["count"].to_numpy(), kind="stable")[:PROJECTED]
-        shown = self.features.take(top).to_pylist()
-        rows = [(f"{row['field']}={row['value']}", row["field"]) for row in shown]
-        lines = (
-            "\t".join(" ".join(cell.split()) for cell in row)
-            for row in [("feature", "field"), *rows]
-        )
-        files.write_text(run / "projector/labels.tsv", "\n".join(lines) + "\n")
-        with files.replacing(run / "projector/vectors.bytes") as draft:
-            self.vectors[top].astype(np.float32).tofile(draft)
-        files.write_text(
-            run / "projector_config.pbtxt",
-            f'embeddings {{ tensor_name: "vectors" '
-            f"tensor_shape: [{len(top)}, {self.vectors.shape[1]}] "
-            'tensor_path: "projector/vectors.bytes" metadata_path: "projector/labels.tsv" }\n',
-        )
+
+def write_projector(version: Version) -> None:
+    """Show the most frequent ids, labelled, in TensorBoard's projector."""
+    run, top = version.run.path, Embeddings.of(version, PROJECTED)
+    shown = zip(top.features["field"].to_pylist(), top.features["value"].to_pylist(), strict=True)
+    rows = [("feature", "field"), *((f"{field}={value}", field) for field, value in shown)]
+    lines = ("\t".join(" ".join(cell.split()) for cell in row) for row in rows)
+    files.write_text(run / "projector/labels.tsv", "\n".join(lines) + "\n")
+    with files.replacing(run / "projector/vectors.bytes") as draft:
+        top.vectors.astype(np.float32).tofile(draft)
+    files.write_text(
+        run / "projector_config.pbtxt",
+        f'embeddings {{ tensor_name: "vectors" tensor_shape: {list(top.vectors.shape)} '
+        'tensor_path: "projector/vectors.bytes" metadata_path: "projector/labels.tsv" }\n',
+    )
 
 
 def has_vectors(model: Model) -> bool:

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from ctr_estimator.export.embeddings import Embeddings, has_vectors
+from ctr_estimator.export.embeddings import has_vectors, write_projector
 from ctr_estimator.export.saved_model import export_version, write_saved_model
 from ctr_estimator.run import files
 from ctr_estimator.run.directory import RunDir
@@ -32,7 +32,7 @@ def release(version: Version, export: bool = True, **history: Any) -> Published:
     run.point_at(record.checkpoint)
     run.sweep()
     if has_vectors(version.model):
-        Embeddings.of(version).write_projector(run.path)
+        write_projector(version)
     return record
 
 

@@ -29,7 +29,7 @@ _CURVES = "events.out.tfevents"  # the claim on the run's own event files
 class RunDir:
     def __init__(self, path: Path, state: State, exports: set[int]) -> None:
         self.path, self.state, self.exports = path, state, exports
-        self._other_curves = set[Path]()
+        self._other_curves, self._scratches = set[Path](), set[str]()
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -145,15 +145,18 @@ class RunDir:
         folder = self.path / parent / f".{uuid.uuid4().hex[:8]}.draft"
         self.owned.claim_folder(self.relative(folder))
         folder.mkdir(parents=True)
+        self._scratches.add(self.relative(folder))
         try:
             yield folder
         finally:
+            self._scratches.remove(self.relative(folder))
             self.owned.delete(self.relative(folder))
 
     def sweep(self) -> None:
         """Delete those of the run's own files that `run.json` does not refer to."""
         self._claim_curves()
-        self.owned.keep_only({_CURVES, *self._prepared_folders(), *self._checkpoints()})
+        wanted = {_CURVES, *self._prepared_folders(), *self._checkpoints()}
+        self.owned.keep_only(wanted | self._scratches)
 
     def forget_curves(self) -> None:
         self._claim_curves()

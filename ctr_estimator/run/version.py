@@ -16,6 +16,7 @@ from feature_builder.errors import stored
 from feature_builder.profile import Profile
 from feature_builder.schema import Schema
 from input_fn.manifest import Manifest, Prepared
+from input_fn.sessions import session_config
 from input_fn.survey import stored_profile
 from model_fn import kernels
 
@@ -64,15 +65,24 @@ class Version:
         return stored_profile(self.data)
 
     def table(self, name: str) -> np.ndarray:
-        return tf.train.load_variable(str(self.checkpoint), name)
+        return read_tensor(self.checkpoint, name)
+
+
+def read_tensor(prefix: Path, name: str) -> np.ndarray:
+    """Unlike `tf.train.load_variable`, this makes no second copy."""
+    dtype = tf.train.load_checkpoint(str(prefix)).get_variable_to_dtype_map()[name]
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=session_config()) as session:
+        (tensor,) = tf.raw_ops.RestoreV2(
+            prefix=str(prefix), tensor_names=[name], shape_and_slices=[""], dtypes=[dtype]
+        )
+        return np.asarray(session.run(tensor))
 
 
 def check_checkpoint(prefix: Path) -> None:
     """Read every tensor, which has a checksum. Estimator would take a lost checkpoint for none."""
     with stored(Path(f"{prefix}.index")):
-        reader = tf.train.load_checkpoint(str(prefix))
-        names = reader.get_variable_to_shape_map()
+        names = tf.train.load_checkpoint(str(prefix)).get_variable_to_shape_map()
     shards = sorted(prefix.parent.glob(f"{prefix.name}.data-*"))
     with stored(shards[0] if len(shards) == 1 else Path(f"{prefix}.data-*")):
         for name in names:
-            reader.get_tensor(name)
+            read_tensor(prefix, name)

@@ -16,6 +16,7 @@ from ctr_estimator.run.state import Epoch
 from ctr_estimator.scoring.evaluate import write_summaries
 from ctr_estimator.signals import deferred_signals
 from ctr_estimator.train.epochs import Context, EpochHook
+from ctr_estimator.train.saving import save
 from input_fn.records import Records
 
 CHECKPOINT_SECONDS = 300
@@ -72,11 +73,12 @@ def save_checkpoint(run: RunDir, session: tf.compat.v1.Session, tag: str = "") -
     folder.mkdir(exist_ok=True)
     prefix = folder / f"model.ckpt-{tag}{step}"
     run.owned.claim_checkpoint(run.relative(prefix))
-    try:
-        saver.save(session, str(prefix), write_meta_graph=False, write_state=False)
-    except tf.errors.OutOfRangeError as error:
-        # TensorFlow's name for a file too large, which Estimator would take for the input's end.
-        raise OSError(error.message) from error
+    save(
+        saver,
+        session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES),
+        session,
+        prefix,
+    )
     files.flush([*folder.glob(f"{prefix.name}.*"), folder])
     return run.relative(prefix)
 

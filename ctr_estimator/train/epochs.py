@@ -3,6 +3,8 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import tensorflow as tf
@@ -14,6 +16,8 @@ from ctr_estimator.scoring.evaluate import plain_metrics
 from ctr_estimator.scoring.losses import Losses
 from ctr_estimator.scoring.scorer import EvalGraph
 from ctr_estimator.train.defaults import LARGE_LOG
+from ctr_estimator.train.saving import prepare_to_save
+from ctr_estimator.train.swapping import SwappingSaver
 from feature_builder.errors import InputError
 from input_fn.dataset import input_fn
 from input_fn.manifest import Prepared
@@ -41,6 +45,7 @@ class CountingHook(tf.estimator.SessionRunHook):
 
     def begin(self) -> None:
         (self._counts,) = tf.compat.v1.get_collection(head.PROGRESS)
+        prepare_to_save()
 
     def before_run(self, context: Context) -> tf.estimator.SessionRunArgs:
         self._started = time.perf_counter()
@@ -73,6 +78,7 @@ class EpochHook(CountingHook):
 
     It validates after the first step past each of `Settings.validations_per_epoch` even marks, and
     only once if a step passes several. A cluster counts whole epochs, and validates at their ends.
+    Given a `scratch` folder, it keeps the averages of large tables there.
     """
 
     def __init__(
@@ -84,8 +90,10 @@ class EpochHook(CountingHook):
         is_finished: Callable[[], bool],
         recorder: "Recorder | None" = None,
         servers: int = 0,
+        scratch: Path | None = None,
     ) -> None:
         super().__init__(progress.partial)
+        self._scratch = scratch
         self._model, self._progress, self._servers = model, progress, servers
         self._epoch_rows, self._valid = prepared.train.rows, prepared.valid
         self._metric, self._is_finished, self._recorder = metric, is_finished, recorder
@@ -95,6 +103,7 @@ class EpochHook(CountingHook):
     def begin(self) -> None:
         super().begin()
         self._graph, self._average = EvalGraph(self._model, self._servers), EpochAverage()
+        self._swapping = SwappingSaver.if_needed(self._scratch) if self._scratch else None
 
     def after_step(self, context: Context, rows: int) -> None:
         mark = self._mark_at(self._rows_validated + self.rows)
@@ -108,9 +117,10 @@ class EpochHook(CountingHook):
         return rows * self._marks // self._epoch_rows
 
     def _end_stretch(self, context: Context, number: int | float) -> None:
-        self._average.end_epoch(context.session, len(self._progress.epochs) + 1)
-        self._graph.session = context.session
-        values = self._validate()
+        session = self._graph.session = context.session
+        with self._swapping.with_averages(session) if self._swapping else nullcontext():
+            self._average.end_epoch(session, len(self._progress.epochs) + 1)
+            values = self._validate()
         if not math.isfinite(values["ne"] + self.loss):
             raise Diverged
         train_ne, valid = self.loss / self.weight / self._model.entropy, plain_metrics(values)

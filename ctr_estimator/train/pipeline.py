@@ -1,5 +1,7 @@
 """`train`, once the data is prepared: choose settings, run the epochs, publish, and test."""
 
+import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -62,7 +64,7 @@ def resume(run: RunDir, model: Model, prepared: Prepared, console: Console) -> b
 
 
 def choose_settings(
-    run: RunDir, prepared: Prepared, console: Console, *, fused: bool, machines: int = 1
+    run: RunDir, prepared: Prepared, console: Console, *, fused: bool, machines: int = 0
 ) -> Model:
     """Return the run's model. Its settings are chosen once, and kept for every resumption."""
     state, config, layout = run.state, run.state.config, prepared.schema.layout()
@@ -73,7 +75,7 @@ def choose_settings(
         settings = state.settings or default_settings(config, layout, prepared.train.rows)
     model = Model(config.model, prepared.schema, settings)
     model = model.with_settings(fused=fused, threads=config.threads or runtime.default_threads())
-    check_memory(config.model, layout, model.settings, machines)
+    check_memory(config.model, layout, model.settings, machines, loading=bool(source))
     if config.onnx is not None:
         state.onnx = config.onnx
     if state.onnx:
@@ -94,16 +96,12 @@ def _train_epochs(run: RunDir, model: Model, prepared: Prepared, console: Consol
     repeated = (progress.rows_validated + progress.partial[0]) % model.rows_per_call
     progress.partial = (progress.partial[0] - repeated, *progress.partial[1:])
     recorder = Recorder(run, console)
-    hook = EpochHook(
-        model,
-        prepared,
-        progress,
-        config.metric,
-        lambda: is_finished(progress, config, rows),
-        recorder,
-    )
+    finished = functools.partial(is_finished, progress, config, rows)
     estimator = model.estimator(run.path, summary_steps(prepared.train, model))
-    with recorder.recording(rows):
+    with recorder.recording(rows), run.scratch() as scratch:
+        hook = EpochHook(
+            model, prepared, progress, config.metric, finished, recorder, scratch=scratch
+        )
         hook.train(estimator, lambda: remaining_batches(model, prepared, progress, config.epochs))
 
 
@@ -116,10 +114,12 @@ def finish(
     current = run.current
     is_out = current and (current.number in run.exports or not export)
     if not state.was_updated and not (is_out and current and current.checkpoint == progress.best):
-        _publish(Version(run, model, run.path / progress.best, prepared.folder), console, export)
-    elif export and state.onnx and not onnx.file_in(run.path / run.published().export).exists():
-        release_again(run, None, "export")
-    version = Version.current(run, config.threads)
+        best = Version(run, model, run.path / progress.best, prepared.folder)
+        version = _publish(best, console, export)
+    else:
+        if export and state.onnx and not onnx.file_in(run.path / run.published().export).exists():
+            release_again(run, None, "export")
+        version = Version.current(run, config.threads)
     exported = version.record
     run.point_at(exported.checkpoint)
     run.sweep()
@@ -162,7 +162,7 @@ def finish(
     return summary
 
 
-def _publish(best: Version, console: Console, export: bool) -> None:
+def _publish(best: Version, console: Console, export: bool) -> Version:
     """A study's trial skips the SavedModel and the warnings. `train` would add them later."""
     run, parent = best.run, best.run.current
     check_checkpoint(best.checkpoint)
@@ -170,7 +170,9 @@ def _publish(best: Version, console: Console, export: bool) -> None:
     history = (
         {"parent": parent.number} if parent and parent.number else {"files": run.state.learned}
     )
-    release(best, export, made_by="train", valid=validate(best, console, export), **history)
+    valid = validate(best, console, export)
+    record = release(best, export, made_by="train", valid=valid, **history)
+    return dataclasses.replace(best, number=record.number)
 
 
 def _loses_to_a_constant(valid: Metrics, prepared: Prepared) -> bool:

@@ -56,7 +56,9 @@ def learning_curve(
         return give_up(progress) or has_stalled(progress, config.metric, prepared.train.rows)
 
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Diverged):
-        EpochHook(model, prepared, progress, config.metric, is_finished).train(
+        EpochHook(
+            model, prepared, progress, config.metric, is_finished, scratch=Path(folder)
+        ).train(
             model.estimator(Path(folder)),
             lambda: remaining_batches(model, prepared, progress, config.epochs),
         )

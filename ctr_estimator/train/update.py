@@ -201,7 +201,7 @@ def _learn(scorer: Scorer, prepared: Prepared, console: Console) -> tuple[Versio
     dropout = prepared.dropout and dataclasses.replace(prepared.dropout, spared=tuple(starts))
     model = dataclasses.replace(current.model, schema=prepared.schema)
     model = model.with_settings(averaged=False)
-    check_memory(model.name, model.layout, model.settings)
+    check_memory(model.name, model.layout, model.settings, loading=True)
     with console.progress("learning", prepared.train.rows) as advance:
         hook = WarmPass(run, current, model, f"update{prepared.folder.name}-", advance, starts)
         checkpoint = hook.learn(

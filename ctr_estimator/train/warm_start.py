@@ -1,7 +1,7 @@
 """Start training from the weights of a version whose schema has fewer ids."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
@@ -13,12 +13,27 @@ from ctr_estimator.run.version import Version
 from ctr_estimator.train.checkpoints import save_checkpoint
 from ctr_estimator.train.defaults import default_settings
 from ctr_estimator.train.epochs import Context, CountingHook
+from ctr_estimator.train.swapping import SwappingSaver
 from feature_builder.inference.extend import earlier_ids
 from input_fn.dataset import input_fn
 from input_fn.manifest import Prepared
 from model_fn.core.averaging import RUNNING
 from model_fn.core.output import Output
+from model_fn.core.tables import pieces
 from model_fn.settings import Settings
+
+
+class _Rows(NamedTuple):
+    """Some rows of a table. To `write` others in their place, feed those as `read`."""
+
+    read: tf.Tensor
+    write: tf.Operation
+
+    @classmethod
+    def of(cls, table: tf.Variable, ids: tf.Tensor) -> Self:
+        read = tf.gather(table, ids)
+        write = tf.raw_ops.ResourceScatterUpdate(resource=table.handle, indices=ids, updates=read)
+        return cls(read, write)
 
 
 class WarmPass(CountingHook):
@@ -39,32 +54,35 @@ class WarmPass(CountingHook):
     ) -> None:
         super().__init__()
         self._run, self._model, self._tag, self._advance = run, model, tag, advance
-        self._reader = tf.train.load_checkpoint(str(source.checkpoint))
+        self._source = source
         self._old_size, self._head_starts = source.model.layout.size, head_starts or {}
         self._earlier, self._is_same = earlier_ids(source.model.schema, model.schema)
 
     def learn(self, batches: Callable[[], tf.data.Dataset]) -> str:
         """Return the checkpoint's name."""
-        with self._run.scratch() as folder:
-            self.train(self._model.estimator(folder), batches)
+        with self._run.scratch() as self._scratch:
+            self.train(self._model.estimator(self._scratch), batches)
         return self._checkpoint
+
+    def begin(self) -> None:
+        super().begin()
+        # A large average need not be carried over, since the first validation replaces it.
+        SwappingSaver.if_needed(self._scratch)
+        self._variables = {each.op.name: each for each in tf.compat.v1.global_variables()}
+        self._ids = tf.compat.v1.placeholder(tf.int32, [None])
+        self._rows = {
+            name: _Rows.of(variable, self._ids)
+            for name, variable in self._variables.items()
+            if variable.shape.as_list()[:1] == [len(self._earlier)]
+        }
 
     def after_create_session(self, session: tf.compat.v1.Session, coord: Any) -> None:
         # Learning goes on from the served average, with the optimizer state of the running weights.
-        names = [n for n in self._reader.get_variable_to_shape_map() if not n.endswith(RUNNING)]
-        saved_as = {name.replace(RUNNING, ""): name for name in names}
-        collection = session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
-        variables = {variable.op.name: variable for variable in collection}
-        for name, variable in variables.items():
-            if not (saved := saved_as.get(name.replace(RUNNING, ""))):
-                continue  # the state of another optimizer
-            value = np.asarray(self._reader.get_tensor(saved))
-            if value.shape[:1] == (self._old_size,) and variable.shape[0] == len(self._earlier):
-                is_weight = variable.trainable or name + RUNNING in variables
-                value = self._carried(value, session.run(variable), is_weight)
-                if name == "w":
-                    value[list(self._head_starts)] += list(self._head_starts.values())
-            session.run(variable.initializer, {variable.initializer.inputs[1]: value})
+        saved = tf.train.list_variables(str(self._source.checkpoint))
+        saved_as = {n.replace(RUNNING, ""): n for n, _ in saved if not n.endswith(RUNNING)}
+        for name in self._variables:
+            if saved_name := saved_as.get(name.replace(RUNNING, "")):  # not another optimizer's
+                self._load(session, name, self._source.table(saved_name))
 
     def after_step(self, context: Context, rows: int) -> None:
         self._advance(rows)
@@ -72,14 +90,24 @@ class WarmPass(CountingHook):
     def end(self, session: tf.compat.v1.Session) -> None:
         self._checkpoint = save_checkpoint(self._run, session, self._tag)
 
-    def _carried(self, old: np.ndarray, new: np.ndarray, is_weight: bool) -> np.ndarray:
-        """Fill a table's rows. FFM's are of another width where the number of trees differs."""
-        ids = np.flatnonzero(self._earlier >= 0 if is_weight else self._is_same)
-        shared = tuple(
-            slice(min(sizes)) for sizes in zip(old.shape[1:], new.shape[1:], strict=True)
-        )
-        new[ids, *shared] = old[self._earlier[ids], *shared]
-        return new
+    def _load(self, session: tf.compat.v1.Session, name: str, old: np.ndarray) -> None:
+        variable = self._variables[name]
+        if name not in self._rows or old.shape[:1] != (self._old_size,):
+            session.run(variable.initializer, {variable.initializer.inputs[1]: old})
+            return
+        is_weight = variable.trainable or name + RUNNING in self._variables
+        rows, row_shape = self._rows[name], tuple(variable.shape[1:])
+        # FFM's rows are of another width where the number of trees differs.
+        shared = [slice(min(sizes)) for sizes in zip(old.shape[1:], row_shape, strict=True)]
+        carried = np.flatnonzero(self._earlier >= 0 if is_weight else self._is_same)
+        for ids in pieces(carried, row_shape):
+            new = session.run(rows.read, {self._ids: ids}).copy()
+            new[:, *shared] = old[self._earlier[ids], *shared]
+            session.run(rows.write, {self._ids: ids, rows.read: new})
+        if name == "w" and self._head_starts:
+            feed = {self._ids: list(self._head_starts)}
+            started = session.run(rows.read, feed) + list(self._head_starts.values())
+            session.run(rows.write, feed | {rows.read: started})
 
 
 def inherited_settings(source: Version, config: Config) -> Settings:

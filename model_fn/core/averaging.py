@@ -6,9 +6,10 @@ reads `<name>`. The n-th value weighs n (n + 1) in the average, so the early one
 step takes one of the weights that it moved.
 """
 
+import numpy as np
 import tensorflow as tf
 
-from model_fn.core.tables import Table
+from model_fn.core.tables import PIECE_WEIGHTS, Table, pieces
 
 RUNNING = "/running"
 
@@ -38,16 +39,33 @@ def take_in_rows(served: Table, running: Table, ids: tf.Tensor) -> tf.Operation:
 
 
 class EpochAverage:
-    """Adds its op to the current training graph. It does nothing if nothing is averaged."""
+    """Adds its ops to the current training graph. It does nothing if nothing is averaged."""
 
     def __init__(self) -> None:
         self._share = tf.compat.v1.placeholder(tf.float32, [])
+        self._ids = tf.compat.v1.placeholder(tf.int32, [None])
+        self._whole: list[tf.Operation] = []
+        self._in_pieces: list[tuple[tf.Operation, tuple[int, ...]]] = []
         variables = {each.op.name: each for each in tf.compat.v1.global_variables()}
-        self._updates = [
-            take_in(variables[name.replace(RUNNING, "")], running, self._share)
-            for name, running in variables.items()
-            if RUNNING in name and name.replace(RUNNING, "") in variables
-        ]
+        for name, running in variables.items():
+            if RUNNING in name and (served := variables.get(name.replace(RUNNING, ""))) is not None:
+                self._add(served, running)
 
     def end_epoch(self, session: tf.compat.v1.Session, epoch: int) -> None:
-        session.run(self._updates, {self._share: share_of(epoch)})
+        feed = {self._share: share_of(epoch)}
+        session.run(self._whole, feed)
+        for update, shape in self._in_pieces:
+            for ids in pieces(np.arange(shape[0]), shape[1:]):
+                session.run(update, feed | {self._ids: ids})
+
+    def _add(self, served: tf.Variable, running: tf.Variable) -> None:
+        """The gap between two large tables is taken a piece at a time, or it would be a third."""
+        if served.shape.num_elements() <= PIECE_WEIGHTS or served.dtype != tf.float32:
+            self._whole.append(take_in(served, running, self._share))
+            return
+        with tf.device(served.device):
+            gap = tf.gather(running, self._ids) - tf.gather(served, self._ids)
+            update = tf.raw_ops.ResourceScatterAdd(
+                resource=served.handle, indices=self._ids, updates=self._share * gap
+            )
+        self._in_pieces.append((update, tuple(served.shape)))

@@ -14,7 +14,14 @@ Initializer = Callable[[range, tuple[int, ...]], tf.Tensor]  # (ids, a row's sha
 
 OWN_VARIABLES = "ctr_own"  # the collection that tells our variables from a model's dense weights
 
+PIECE_WEIGHTS = 1 << 20  # work on a whole table copies so many at a time, which stay in the cache
+
 _MIN_SHARD_WEIGHTS = 1 << 14
+
+
+def pieces(ids: np.ndarray, row_shape: tuple[int, ...]) -> list[np.ndarray]:
+    count = max(PIECE_WEIGHTS // math.prod(row_shape), 1)
+    return [ids[start : start + count] for start in range(0, len(ids), count)]
 
 
 def filled(value: float) -> Initializer:
@@ -31,8 +38,11 @@ def random_start(name: str, scale: float, seed: int, counts: np.ndarray) -> Init
             [len(ids), *row_shape], tf.constant(key, tf.int64), -bound, bound
         )
         # Not `from_python`: an initializer runs where its variable lives, maybe on another machine.
-        unseen = np.argwhere(counts[ids.start : ids.stop] <= 0).astype(np.int32)
-        return tf.tensor_scatter_nd_update(noise, unseen, tf.zeros([len(unseen), *row_shape]))
+        # As bits, since every event file and export holds the graph.
+        packed = np.packbits(counts[ids.start : ids.stop] > 0, bitorder="little")
+        bits = tf.bitwise.right_shift(packed[:, np.newaxis], np.arange(8, dtype=np.uint8))
+        is_seen = tf.reshape(tf.bitwise.bitwise_and(bits, 1), [-1] + [1] * len(row_shape))
+        return noise * tf.cast(is_seen[: len(ids)], tf.float32)  # in place
 
     return start
 
