@@ -37,5 +37,5 @@ estimator.train(
 metrics = estimator.evaluate(lambda: input_fn(prepared.valid, shuffle=False))
 print(f"NE {metrics['ne']:.4f}, AUC {metrics['auc']:.4f}")
 
-# The receiver applies the same feature columns to raw requests.
+# The receiver applies the same encoding to raw requests.
 estimator.export_saved_model(str(folder / "export"), lambda: serving_input_receiver(schema))

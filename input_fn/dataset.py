@@ -96,7 +96,9 @@ def _whole_shard(file: tf.Tensor, records: Records) -> tf.data.Dataset:
 
     @_plain
     def ragged(blocks: tf.Tensor) -> Tensors:
-        joined = {n: tf.strings.reduce_join(x) for n, x in tf.io.parse_example(blocks, spec).items()}
+        joined = {
+            n: tf.strings.reduce_join(x) for n, x in tf.io.parse_example(blocks, spec).items()
+        }
         rows = {name: tf.io.decode_raw(x, dtype_of(name)) for name, x in joined.items()}
         return rows | {"slots": tf.cast(rows["slots"], tf.int32)}
 

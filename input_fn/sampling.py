@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from feature_builder.ragged import Ragged
 from feature_builder.raw import Raw
 from feature_builder.schema import Schema
 from feature_builder.trees.rows import Rows
@@ -40,6 +41,19 @@ def sample_rows(
                 reservoir.add(Rows(cells, labels[run], weights[run]), part.first_row + run.start)
         steps.on_rows(part.block.rows)
     return _in_time_order(train.rows()), _in_time_order(valid.rows())
+
+
+def rows_by_id(schema: Schema, steps: Preparation) -> np.ndarray:
+    """Return [2, N]: how often each id occurs in the training rows, and in the validation rows."""
+    counts, encoder = np.zeros((2, len(schema.counts))), Encoder.of_rows(schema, Notes())
+    for part in steps.split.all_parts():
+        _, train = part.down_sampled(steps.negative_rate, steps.seed)
+        for run, rows in encoder.run(part.block, steps.split.log.decimal):
+            ids = Ragged.of(rows["ids"])
+            for own, weights in zip(counts, (train, part.valid), strict=True):
+                own += np.bincount(ids.entries, ids.each_entry(weights[run] > 0), len(own))
+        steps.on_rows(part.block.rows)
+    return counts
 
 
 def _in_time_order(rows: Rows) -> Rows:

@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import numpy as np
-
 from ctr_estimator.config import Config
 from ctr_estimator.console import Console
 from feature_builder.errors import plural
@@ -14,7 +12,7 @@ from feature_builder.trees.forest import Forest, Trees
 from feature_builder.trees.inputs import Sample, plain_inputs
 from feature_builder.trees.search import Grower, Grown, Recipe, best_trees
 from input_fn.preparation import Preparation
-from input_fn.sampling import sample_rows
+from input_fn.sampling import rows_by_id, sample_rows
 
 _SAMPLE_CELLS = 16_000_000  # of rows with clicks, and as many of rows without
 _SAMPLE_ROWS = 400_000
@@ -53,22 +51,10 @@ def with_trees(schema: Schema, steps: Preparation, config: Config, console: Cons
 
 
 def _sample(schema: Schema, steps: Preparation) -> Sample:
-    def limit(width: int) -> int:
-        return min(_SAMPLE_CELLS // width, _SAMPLE_ROWS)
-
-    features, counts = build_features(schema), [schema.counts] * 2
-    if schema.list_fields:
-        slots = len(features.slot_fields)
-        parts = sample_rows(schema, steps, lambda raw: features.encode(raw)["ids"], limit(slots))
-        counts = [
-            np.bincount(rows.cells.astype(int).ravel(), minlength=len(schema.counts))
-            for rows in parts
-        ]
-    inputs = plain_inputs(schema, *counts)
-    width = sum(item.width for item in inputs)
-    train, valid = sample_rows(
-        schema, steps, lambda raw: features.tree_inputs(raw, inputs), limit(width)
-    )
+    counts = rows_by_id(schema, steps) if schema.list_fields else [schema.counts] * 2
+    features, inputs = build_features(schema), plain_inputs(schema, *counts)
+    limit = min(_SAMPLE_CELLS // sum(item.width for item in inputs), _SAMPLE_ROWS)
+    train, valid = sample_rows(schema, steps, lambda raw: features.tree_inputs(raw, inputs), limit)
     return Sample(inputs, train, valid, steps.seed)
 
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from feature_builder.features import build_features
 from feature_builder.options import SchemaOptions
+from feature_builder.parsing.fingerprints import fingerprint
 from input_fn import records
 from input_fn.dataset import input_fn
 from input_fn.dropout import Dropout
@@ -143,3 +144,13 @@ def test_an_export_that_skips_the_padding_gives_the_scores_of_predict(
     }.items():
         inputs[name] = pd.DataFrame(rows[name].tolist()).fillna(gap).to_numpy()
     np.testing.assert_allclose(call_export(run, inputs), predict(run, log)[:20], atol=2e-6)
+
+
+def test_a_vocabularys_feature_column_numbers_its_tokens_as_the_encoder_does(long_log):
+    schema = long_log[1].schema
+    tokens = tf.constant(["", "new", *schema.vocabularies["item"].to_pylist()])
+    features = build_features(schema)
+    ids = features.category_ids([schema.column_fields["item"]], tokens, 0).numpy()
+    listed = np.array(features.columns["item"].vocabulary_list)
+    assert ids.tolist() == list(range(len(listed)))
+    np.testing.assert_array_equal(listed[ids[2:]], fingerprint(tokens[2:]))
