@@ -1,5 +1,6 @@
 """What the user sees while a command runs."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from typing import Any, TextIO
 
 import rich.console
 import rich.progress
-import rich.table
+from rich.cells import cell_len
 
 RANKING_HEADINGS = {"gauc": "GAUC", "ndcg_5": "NDCG@5", "ndcg_10": "NDCG@10", "mrr": "MRR"}
 METRIC_HEADINGS = {
@@ -65,14 +66,16 @@ class Console:
         self, header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1
     ) -> None:
         """The first columns align left, and the numbers after them right."""
-        table = rich.table.Table(box=None, pad_edge=False)
-        for place, name in enumerate(header):
-            table.add_column(_printable(name), justify="left" if place < text_columns else "right")
-        for row in rows:
-            table.add_row(*map(_printable, row))
-        plain = rich.console.Console(width=1 << 20, markup=False, emoji=False, legacy_windows=False)
-        for line in plain.render_lines(table, pad=False):
-            self.say("".join(segment.text for segment in line).rstrip())
+        lines = [list(map(_printable, row)) for row in (header, *rows)]
+        widths = [
+            max(map(cell_len, column)) for column in itertools.zip_longest(*lines, fillvalue="")
+        ]
+        for line in lines:
+            cells = []
+            for place, (cell, width) in enumerate(zip(line, widths, strict=False)):
+                padding = " " * (width - cell_len(cell))
+                cells.append(cell + padding if place < text_columns else padding + cell)
+            self.say("  ".join(cells).rstrip())
 
     def metrics(self, named: Mapping[str, Mapping[str, Any]], title: str = "") -> None:
         self.table(*metrics_table(named, title))
@@ -117,4 +120,6 @@ class Console:
 
 def _printable(text: str) -> str:
     """Keep control characters in users' data from reaching the terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

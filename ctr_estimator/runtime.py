@@ -87,13 +87,8 @@ def importing_tensorflow() -> Iterator[None]:
 
     However the block ends, it waits for the import, so that no later one meets half a module.
     """
-    interval = sys.getswitchinterval()
-    with ExitStack() as stack:
+    with ThreadPoolExecutor(1) as pool:
         if "tensorflow" not in sys.modules:
-            # Or each short call to Arrow would wait 5 ms to get Python's lock back.
-            sys.setswitchinterval(1e-4)
-            stack.callback(sys.setswitchinterval, interval)
-            pool = stack.enter_context(ThreadPoolExecutor(1))
             pool.submit(importlib.import_module, "tensorflow")  # the next import repeats an error
         yield
 

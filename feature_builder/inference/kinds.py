@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from feature_builder.inference.bins import Histogram
@@ -55,12 +56,19 @@ def infer_kind(name: str, counts: Counts, decimal: Decimal | None) -> tuple[Kind
     if unreadable.mean() <= 0.5:
         return _kind_of_mostly_numbers(name, counts, decimal)
     odd = sample.filter(unreadable)  # a few, such as "36 months" and "60 months", are categories
-    if len(odd) > 4 and pc.all(pc.match_substring_regex(odd, _AMOUNT_SHAPE)).as_py():
+    if len(odd) > 4 and _are_amounts(odd):
         return "categorical", (
             f'column "{name}" holds amounts such as "{odd[0]}", so it is read as categories. '
             "Write them as plain numbers to have them read as numbers."
         )
     return "categorical", None
+
+
+def _are_amounts(tokens: pa.StringArray) -> bool:
+    # Compiling the pattern takes milliseconds, so a glance at the first token comes before it.
+    if not re.match(r"[^A-Za-z]*\d", tokens[0].as_py()):
+        return False
+    return pc.all(pc.match_substring_regex(tokens, _AMOUNT_SHAPE)).as_py()
 
 
 def compact_layout(name: str, counts: Counts) -> str | None:
