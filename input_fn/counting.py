@@ -1,5 +1,6 @@
 """The first pass over a log: count every feature column's tokens in the training rows."""
 
+from collections import ChainMap
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass, field
@@ -85,14 +86,15 @@ def count_log(
             max(totals.train_rows, totals.train_lines),
             totals.train_clicks / (totals.train_rows or 1),
         )
-        # One column at a time: each may take DuckDB's whole allowance.
-        counts = {
-            name: tallies.pop(name).counts(
-                min(min_count, _own_min_count(options, name) or min_count)
-            )
-            for name in list(tallies)
-        }
-    return Counted(counts, totals, options, min_count, frozenset(found.outer))
+        least = {n: min(min_count, _own_min_count(options, n) or min_count) for n in tallies}
+        names, count = sorted(tallies, key=lambda name: -tallies[name].size), len(shares)
+        totalling = [
+            _Total({name: tallies.pop(name) for name in names[n::count]}, least)
+            for n in range(count)
+        ]
+        counts = ChainMap(*team.run(totalling, scratch, on_rows))
+    in_order = {name: counts[name] for name in least}
+    return Counted(in_order, totals, options, min_count, frozenset(found.outer))
 
 
 @dataclass
@@ -149,6 +151,19 @@ class _Count(Job[_Found]):
                 on_rows(block.rows)
             list(pool.map(Tally.merge, found.tallies.values()))
         return found
+
+
+@dataclass(frozen=True)
+class _Total(Job[dict[str, Counts]]):
+    tallies: dict[str, Tally]  # of some columns, over the whole log
+    min_counts: dict[str, int]
+
+    def run(self, folder: Path, on_rows: OnRows) -> dict[str, Counts]:
+        # One column at a time: each may take DuckDB's whole allowance.
+        return {
+            name: self.tallies.pop(name).counts(self.min_counts[name])
+            for name in list(self.tallies)
+        }
 
 
 def _with_parsed_lists(

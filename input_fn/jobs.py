@@ -12,7 +12,7 @@ OnRows = Callable[[int], None]
 
 
 class Job(ABC, Generic[Result]):
-    """A job and its result are plain data. It may be run twice, so it changes nothing else."""
+    """A job and its result are plain data. Two machines may run it, so it changes no file."""
 
     @abstractmethod
     def run(self, folder: Path, on_rows: OnRows) -> Result:

@@ -95,6 +95,11 @@ class Tally:
         self._has_values, self._lengths_checksum = False, 0
         self._filled = self._square_sum = self._entries = 0.0
 
+    @property
+    def size(self) -> int:
+        """About how many counts there are to total."""
+        return sum(map(len, self._parts)) + len(self._spills) * self._limit
+
     def add_column(self, name: str, columns: dict[str, pa.Array], weights: Weights) -> None:
         """Count a block's column, as tokens or as vectors or, while that is open, as both."""
         array = columns[name]

@@ -111,16 +111,25 @@ class Table:
         """For each shard, return its ids, counted from its first, and their rows of the tensors."""
         if len(self.runs) == 1:
             return [(ids, *tensors)]
-        owner = tf.searchsorted([run.stop for run in self.runs], ids, side="right")
-        parts = [tf.dynamic_partition(x, owner, len(self.runs)) for x in (ids, *tensors)]
-        return [(own - run.start, *rest) for run, own, *rest in zip(self.runs, *parts, strict=True)]
+        return [
+            (tf.gather(ids, own) - run.start, *(tf.gather(x, own) for x in tensors))
+            for run, own in zip(self.runs, self._places(ids), strict=True)
+        ]
 
     def gather(self, ids: tf.Tensor) -> tf.Tensor:
         if len(self.runs) == 1:
             return tf.gather(self.whole, ids)
-        parts = self.split(ids, tf.range(tf.size(ids)))
-        rows = [tf.gather(shard, own) for shard, (own, _) in zip(self.shards, parts, strict=True)]
-        return tf.dynamic_stitch([places for _, places in parts], rows)
+        places = self._places(ids)
+        rows = [
+            tf.gather(shard, tf.gather(ids, own) - run.start)
+            for shard, run, own in zip(self.shards, self.runs, places, strict=True)
+        ]
+        return tf.dynamic_stitch(places, rows)
+
+    def _places(self, ids: tf.Tensor) -> list[tf.Tensor]:
+        """Where each shard's ids are. `dynamic_partition` of whole rows is slower than `gather`."""
+        owner = tf.searchsorted([run.stop for run in self.runs], ids, side="right")
+        return tf.dynamic_partition(tf.range(tf.size(ids)), owner, len(self.runs))
 
     def _shard(self, place: int, start: Initializer, trainable: bool) -> tf.Variable:
         run, divided = self.runs[place], len(self.runs) > 1

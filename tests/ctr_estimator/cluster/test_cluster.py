@@ -48,6 +48,8 @@ def test_dense_weights_live_on_the_parameter_servers(new_job, logs, example_pack
     summary = json.loads(job.out(CHIEF))
     assert summary["valid"]["ne"] < 0.97
     assert summary["valid"]["gauc"] > 0.55
+    # The worker scored half of the rows in training, and the chief all of them for the export.
+    assert "its part" not in job.err(CHIEF)
     assert summary["valid"] == pytest.approx(summary["epochs"][summary["best_epoch"] - 1]["valid"])
     checkpoint = (
         job.directory / json.loads((job.directory / "run.json").read_text())["progress"]["best"]
@@ -75,6 +77,7 @@ def test_a_cluster_outlives_kills_and_matches_one_machine(new_job, ctr, logs, sm
     assert [version.name for version in (job.directory / "export").iterdir()] == ["1"]
     assert "Going on from the last checkpoint" in job.err(CHIEF)
     assert "trains on 3,000 rows" in job.err(WORKER)
+    assert summary["kernel"] == "fused"
     assert all("no authentication" in job.err(task) for task in job.addresses)
     assert not any(job.out(task) for task in job.processes if task != CHIEF)
     assert list(job.directory.glob("eval_evaluator/events.*"))
@@ -199,7 +202,10 @@ def test_a_master_is_the_chief(new_job, logs):
     job = new_job([master, WORKER, PS], *logs, "--model=lr", "--epochs=1")
     job.start(master, WORKER, PS, EVALUATOR)
     assert job.statuses() == {0}, job.errors()
-    assert [epoch["rows"] for epoch in json.loads(job.out(master))["epochs"]] == [6000]
+    summary = json.loads(job.out(master))
+    assert [epoch["rows"] for epoch in summary["epochs"]] == [6000]
+    assert summary["valid"] == pytest.approx(summary["epochs"][0]["valid"], rel=1e-5)
+    assert "its part" not in job.err(master)
     assert "trains on 3,000 rows" in job.err(WORKER)
 
 

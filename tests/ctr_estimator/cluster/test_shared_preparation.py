@@ -152,7 +152,7 @@ def test_every_row_has_the_fate_that_it_has_on_one_machine(compare, tmp_path, op
         rows.loc[::97, "time"], rows.loc[5::301, "label"] = "never", 7
     _, warnings, done = compare(data=by_day(rows, tmp_path / "log"), **options)
     assert not warnings
-    assert [done.count(job) for job in ("_TakeCensus", "_Count", "Encode")] == [2, 2, 2]
+    assert [done.count(job) for job in ("_TakeCensus", "_Count", "_Total", "Encode")] == [2] * 4
 
 
 def test_one_file_is_shared_and_its_shards_are_a_fair_shuffle(compare, tmp_path, monkeypatch):
