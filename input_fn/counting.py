@@ -159,11 +159,11 @@ class _Total(Job[dict[str, Counts]]):
     min_counts: dict[str, int]
 
     def run(self, folder: Path, on_rows: OnRows) -> dict[str, Counts]:
-        # One column at a time: each may take DuckDB's whole allowance.
-        return {
-            name: self.tallies.pop(name).counts(self.min_counts[name])
-            for name in list(self.tallies)
-        }
+        counts = {}
+        for name in list(self.tallies):  # one at a time: each may take DuckDB's whole allowance
+            counts[name] = self.tallies.pop(name).counts(self.min_counts[name])
+            on_rows(0)
+        return counts
 
 
 def _with_parsed_lists(

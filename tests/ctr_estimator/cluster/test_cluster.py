@@ -12,6 +12,7 @@ from ctr_estimator.run.directory import RunDir
 from input_fn.dataset import input_fn
 from input_fn.manifest import Prepared
 from input_fn.records import RecordWriter
+from model_fn import kernels
 
 PATIENCE = 600  # seconds; only a failing test waits that long
 CHIEF, WORKER, EVALUATOR = ("chief", 0), ("worker", 0), ("evaluator", 0)
@@ -77,7 +78,7 @@ def test_a_cluster_outlives_kills_and_matches_one_machine(new_job, ctr, logs, sm
     assert [version.name for version in (job.directory / "export").iterdir()] == ["1"]
     assert "Going on from the last checkpoint" in job.err(CHIEF)
     assert "trains on 3,000 rows" in job.err(WORKER)
-    assert summary["kernel"] == "fused"
+    assert summary["kernel"] == ("stock" if kernels.unavailable() else "fused")
     assert all("no authentication" in job.err(task) for task in job.addresses)
     assert not any(job.out(task) for task in job.processes if task != CHIEF)
     assert list(job.directory.glob("eval_evaluator/events.*"))
