@@ -146,10 +146,11 @@ class Split:
         if self._replay is not None:
             yield from self._replay
             return
-        kept, size = list[Labelled](), 0
+        # A share travels to other machines, and must stay light.
+        kept, room = list[Labelled](), -1 if self.log.source.portion else _REPLAY_BYTES
         for rows in map(self._without_timeless, self.log.labelled()):
-            size += sum(column.nbytes for column in rows.block.columns.values())
-            kept = [*kept, rows] if size <= _REPLAY_BYTES else []
+            room -= sum(column.nbytes for column in rows.block.columns.values())
+            kept = [*kept, rows] if room >= 0 else []
             yield rows
         self._replay = kept or None
 

@@ -60,7 +60,8 @@ class _Packer:
             return [kind.__name__, [self.pack(each) for each in value]]
         if kind in _MAPPINGS.values():
             return [kind.__name__, [[self.pack(key), self.pack(value[key])] for key in value]]
-        return [f"{kind.__module__}:{kind.__name__}", self.pack(_attributes(value))]
+        _own_class(path := f"{kind.__module__}:{kind.__name__}")  # fail here, and not at the reader
+        return [path, self.pack(_attributes(value))]
 
     def _store(self, array: Any) -> str:
         if (name := str(id(array))) not in self.arrays:
