@@ -62,7 +62,9 @@ class Model:
     def rows_per_call(self) -> int:
         """The rows to train on in one call: the fused kernel takes many steps in each."""
         batch_size = self.settings.batch_size
-        return batch_size * (max(self.rows_at_once // batch_size, 1) if self.settings.fused else 1)
+        if not self.spec.runs_in_kernel(self.settings):
+            return batch_size
+        return batch_size * max(self.rows_at_once // batch_size, 1)
 
     def with_settings(self, **changes: Any) -> Self:
         return dataclasses.replace(self, settings=self.settings.model_copy(update=changes))

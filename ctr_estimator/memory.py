@@ -24,8 +24,9 @@ def cells_per_row(spec: ModelSpec, layout: Layout, settings: Settings) -> int:
     """The width of the widest tensor that a batch makes."""
     if spec.cells_per_row:
         return spec.cells_per_row(layout, settings)
-    entries = layout.entries
-    return entries if settings.fused else entries * max(spec.embedding_width(layout, settings), 1)
+    if spec.runs_in_kernel(settings):
+        return layout.entries
+    return layout.entries * max(spec.embedding_width(layout, settings), 1)
 
 
 def memory_needed(model: str, layout: Layout, settings: Settings, alone: bool = True) -> int:

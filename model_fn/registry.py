@@ -58,6 +58,7 @@ class ModelSpec:
     search_budget: float = 1  # as a multiple of the usual one
 
     kernel: str | None = None  # the C++ op that trains it
+    fused_lookups: bool = False  # whether, with no kernel, C++ ops serve its tables
     trees: bool = False  # whether its data is prepared with LightGBM's trees
     leaf_trees: LeafTrees | None = None
 
@@ -79,6 +80,10 @@ class ModelSpec:
         searched += [scale.key for scale in self.search]
         if unknown := {*self.defaults, *searched} - Settings.model_fields.keys():
             raise ValueError(f'"{unknown.pop()}" is no field of Settings')
+
+    def runs_in_kernel(self, settings: Settings) -> bool:
+        """If so, one call takes many steps, and makes no tensor of embeddings."""
+        return settings.fused and self.kernel is not None
 
     def load(self) -> Callable[..., Any]:
         return pkgutil.resolve_name(self.model_fn)
@@ -156,6 +161,7 @@ _DEEPFM = ModelSpec(
     alternatives=({"l2": 0.5, "learning_rate": 0.6},),
     search=(Scale("l2", by=1 / 2.5, steps=3), Scale("linear_l2", by=4, steps=2)),
     search_budget=4,
+    fused_lookups=True,
     embedding_width=lambda layout, settings: settings.factor_dim,
     dense_weights=_mlp_weights,
 )

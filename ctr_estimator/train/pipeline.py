@@ -187,17 +187,18 @@ def _loses_to_a_constant(valid: Metrics, prepared: Prepared) -> bool:
 
 
 def use_kernel(config: Config, console: Console) -> bool:
-    if config.kernel == "stock" or (config.kernel == "auto" and not has_kernel(config)):
+    has_ops = has_kernel(config) or config.spec.fused_lookups
+    if config.kernel == "stock" or (config.kernel == "auto" and not has_ops):
         return False
-    if not has_kernel(config):
+    if not has_ops:
         raise InputError(
-            "--kernel fused trains the built-in models by adagrad with no --l1 or --l21, "
-            "and FM only without --history."
+            "--kernel fused trains the deep models, and the other built-in ones by adagrad with no "
+            "--l1 or --l21. It trains FM only without --history."
         )
     if (reason := kernels.unavailable()) is None:
         return config.kernel == "fused" or not tf.config.list_logical_devices("GPU")
     remedy = "Install a C++ compiler, then reinstall ctr-estimator."
     if config.kernel == "fused":
         raise InputError(f"--kernel fused: {reason}. {remedy}")
-    console.warn(f"training on stock ops, which are several times slower: {reason}. {remedy}")
+    console.warn(f"training on stock ops, which can be several times slower: {reason}. {remedy}")
     return False

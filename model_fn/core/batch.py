@@ -12,6 +12,7 @@ from model_fn.core import averaging, tables
 from model_fn.core.dense import DenseWeights
 from model_fn.core.entries import Entries, Padded, Ragged
 from model_fn.core.tables import Initializer, Table, Touched, Weights, filled
+from model_fn.kernels import lookups
 from model_fn.settings import Settings
 
 Features = dict[str, tf.Tensor]
@@ -68,10 +69,11 @@ class Batch:
         """[B, S], of which padding is 0."""
         return self.entries.padded(self.entry_values)
 
-    def kernel_rows(self) -> dict[str, tf.Tensor]:
-        """Return the rows as they came, for the C++ ops."""
+    def kernel_rows(self, **changes: Any) -> dict[str, Any]:
+        """Return the rows as they came, as arguments of the C++ ops."""
         given = [name for name in ("values", "slots", "lengths") if name in self.features]
-        return {"ids": self.entry_ids} | {name: self.features[name] for name in given}
+        rows = {"ids": self.entry_ids, "slot_fields": self.layout.slot_fields}
+        return rows | {name: self.features[name] for name in given} | changes
 
     def holds(self, slot: int, wanted: int) -> tf.Tensor:
         """Return [B]: 1 for the rows that have an id in the only slot of its field, or else 0."""
@@ -82,6 +84,10 @@ class Batch:
     def linear(self) -> tf.Tensor:
         """Return sum_i w_i x_i [B]."""
         w = self.linear_weights()
+        if self.settings.fused:
+            one_field = [0] * len(self.layout.slot_fields)
+            rows = self.kernel_rows(ids=w.touched.index, slot_fields=one_field)
+            return tf.reshape(lookups.pool(w.rows, **rows), [-1])
         return self.entries.by_row(tf.gather(w.rows, self.touched.index) * self.entry_values)
 
     def embeddings(self, width: int, name: str = "v", shared: bool = True) -> tf.Tensor:
@@ -94,10 +100,17 @@ class Batch:
     def entry_embeddings(self, width: int, name: str = "v", shared: bool = True) -> tf.Tensor:
         """As `embeddings`, but ragged if the rows are."""
         v = self.vectors(name, width, shared)
+        if self.settings.fused:  # with each entry as a row of its own
+            ids, values = (tf.reshape(x, [-1, 1]) for x in (v.touched.index, self.entry_values))
+            vx = lookups.pool(v.rows, ids, values, slot_fields=[0])
+            return tf.reshape(vx, [-1, *self.entry_ids.shape[1:], width])
         return tf.gather(v.rows, v.touched.index) * self.entry_values[..., tf.newaxis]
 
     def field_embeddings(self, width: int) -> tf.Tensor:
         """Return [B, F, width]: the sum of each field's `embeddings`."""
+        if self.settings.fused:
+            v = self.vectors("v", width)
+            return lookups.pool(v.rows, **self.kernel_rows(ids=v.touched.index))
         return self.entries.by_field(self.entry_embeddings(width))
 
     def linear_weights(self) -> Weights:
@@ -146,17 +159,22 @@ class Batch:
 
     @functools.cached_property
     def touched(self) -> Touched:
-        return self.touched_by(self.entry_ids, self.entry_values, self.entries)
+        return self._touched_as(self.entry_ids)
 
     def touched_by(self, ids: tf.Tensor, values: tf.Tensor, entries: Entries) -> Touched:
-        if self.mode == tf.estimator.ModeKeys.PREDICT and not self.servers:
-            return Touched(None, ids, None)  # finding the distinct ids pays only with gradients
+        if self._reads_whole_tables:
+            return Touched(None, ids, None)
         return Touched.by(ids, values, entries.each_entry(self.row_weights))
 
     @functools.cached_property
     def penalties(self) -> tf.Variable:
         """[N, 2]: each id's L2 on its weight and on its vectors, for each row that holds it."""
         return self._penalties("penalties", self.layout.counts)
+
+    @property
+    def _reads_whole_tables(self) -> bool:
+        """Finding the distinct ids pays only with gradients, or to spare the network."""
+        return self.mode == tf.estimator.ModeKeys.PREDICT and not self.servers
 
     @functools.cached_property
     def _shared_touched(self) -> Touched:
@@ -166,6 +184,13 @@ class Batch:
         moves = np.append(0, np.stack([shared - first, 0 * first], axis=1)).astype(np.int32)
         run = tf.searchsorted(bounds, tf.reshape(self.entry_ids, [-1]), side="right")
         ids = self.entry_ids + tf.reshape(tf.gather(moves, run), tf.shape(self.entry_ids))
+        return self._touched_as(ids)
+
+    def _touched_as(self, ids: tf.Tensor) -> Touched:
+        """Take an id for each of the batch's own entries."""
+        if self.settings.fused and not self._reads_whole_tables:
+            rows = self.kernel_rows(ids=ids, weights=self.row_weights)
+            return Touched(*lookups.distinct(**rows, limit=self.layout.size))
         return self.touched_by(ids, self.entry_values, self.entries)
 
     def _penalties(self, name: str, rows: np.ndarray) -> tf.Variable:

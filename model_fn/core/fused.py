@@ -82,20 +82,18 @@ def _train_pulled_rows(kernel: str, batch: Batch) -> Trained:
 def _arguments(kernel: str, batch: Batch) -> dict[str, Any]:
     if "v" in batch.weights and batch.weights["v"].touched is not batch.touched:
         raise ValueError("the C++ ops cannot share a history's embeddings. Set fused=False.")
-    arguments: dict[str, Any] = batch.kernel_rows()
+    arguments = batch.kernel_rows()
     if _pulls_rows(batch):
         arguments["ids"] = batch.touched.index
         tables = {name: weights.rows for name, weights in batch.weights.items()}
     else:
         tables = {name: weights.table.whole for name, weights in batch.weights.items()}
-    slot_fields = batch.layout.slot_fields
     if kernel == "poly2":
-        unpaired = set(range(len(slot_fields))) - set(paired_slots(batch.layout))
+        unpaired = set(range(len(batch.layout.slot_fields))) - set(paired_slots(batch.layout))
         arguments["unpaired_slots"] = sorted(unpaired)
     return arguments | {
         "w": tables["w"],
         "v": tables.get(_second_table(kernel)),
-        "slot_fields": slot_fields,
         "threads": batch.settings.threads,
     }
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from model_fn.core.batch import Batch
 from model_fn.core.tables import Table, Weights
+from model_fn.kernels import lookups
 from model_fn.settings import Optimizer, Settings
 
 MIN_RATE = 1e-5  # the floor of the rate schemes of He et al. (2014)
@@ -152,11 +153,19 @@ def minimize(loss: tf.Tensor, batch: Batch) -> tf.Operation:
         pairs = zip(gradients[len(tables) :], dense, strict=True)
         updates.append(tf.compat.v1.train.AdamOptimizer(settings.dense_rate).apply_gradients(pairs))
     for weights, gradient in zip(tables, gradients[: len(tables)], strict=True):
-        l2 = weights.touched.weight * weights.l2()
-        gradient = tf.convert_to_tensor(gradient)  # sums the slices of a repeated id
-        gradient += weights.rows * (l2[:, tf.newaxis] if weights.table.row_shape else l2)
-        updates.append(apply(weights, gradient, settings))
+        whole = tf.convert_to_tensor(gradient)  # sums the slices of a repeated id
+        updates.append(_apply_with_l2(weights, whole, batch))
     return tf.group(updates)
+
+
+def _apply_with_l2(weights: Weights, gradient: tf.Tensor, batch: Batch) -> tf.Operation:
+    table, touched, settings = weights.table, weights.touched, batch.settings
+    l2 = touched.weight * weights.l2()
+    if settings.fused and settings.is_plain_adagrad and not batch.servers:
+        squares = table.slot("accumulator", settings.accumulator).whole
+        return lookups.adagrad_rows(table.whole, squares, touched.ids, gradient, l2, weights.rate)
+    gradient += weights.rows * (l2[:, tf.newaxis] if table.row_shape else l2)
+    return apply(weights, gradient, settings)
 
 
 def apply(weights: Weights, gradient: tf.Tensor, settings: Settings) -> tf.Operation:

@@ -4,27 +4,24 @@ B rows, S slots per row, E entries in all rows, N ids, F fields, K factors.
 """
 
 import ctypes
-import functools
 import itertools
 from collections.abc import Sequence
-from pathlib import Path
-from types import ModuleType
 
 import tensorflow as tf
 
-_LIBRARY = Path(__file__).with_name("libctr_ops.so")
+from model_fn.kernels import library
 
 
 def unavailable() -> str | None:
     """Return None if the ops load, else one clause that says why they do not."""
-    loaded = _load()
+    loaded = library.load()
     return loaded if isinstance(loaded, str) else None
 
 
 def instruction_sets() -> list[str]:
     """Return those of "avx512", "avx2" and "portable" that this CPU can run, best first."""
-    _ops()
-    name_at = ctypes.CDLL(str(_LIBRARY)).ctr_instruction_set
+    library.ops()
+    name_at = ctypes.CDLL(str(library.PATH)).ctr_instruction_set
     name_at.argtypes = [ctypes.c_size_t]
     name_at.restype = ctypes.c_char_p
     return [name.decode() for name in itertools.takewhile(bool, map(name_at, itertools.count()))]
@@ -67,11 +64,11 @@ def terms(
         lengths: [B] int32, the number of entries in each ragged row.
         unpaired_slots: those of which POLY2 makes no pairs.
     """
-    linear, interaction = _ops().ctr_terms(
+    linear, interaction = library.ops().ctr_terms(
         ids=ids,
         values=values,
-        ragged=_given(slots, lengths),
-        tables=_handles(w, v),
+        ragged=library.given(slots, lengths),
+        tables=library.given(w, v),
         kind=kind,
         slot_fields=[int(field) for field in slot_fields],
         threads=threads,
@@ -129,16 +126,16 @@ def adagrad_steps(
         The linear term, interaction term and logit of each row before its step, all [B].
     """
     bias_accumulator, w_accumulator, v_accumulator = accumulators
-    linear, interaction, logits = _ops().ctr_adagrad_steps(
+    linear, interaction, logits = library.ops().ctr_adagrad_steps(
         ids=ids,
         values=values,
-        ragged=_given(slots, lengths),
+        ragged=library.given(slots, lengths),
         labels=labels,
         weights=weights,
         linear_rate=linear_rate,
         factor_rate=factor_rate,
-        tables=_handles(w, v),
-        table_accumulators=_handles(w_accumulator, v_accumulator),
+        tables=library.given(w, v),
+        table_accumulators=library.given(w_accumulator, v_accumulator),
         bias=bias.handle,
         bias_accumulator=bias_accumulator.handle,
         penalties=penalties.handle,
@@ -175,45 +172,18 @@ def gradients(
     Nothing is updated. The tables are plain tensors, such as the rows that a worker has pulled.
     POLY2 is not among the kinds.
     """
-    linear, interaction, logits, by_bias, by_tables = _ops().ctr_gradients(
+    linear, interaction, logits, by_bias, by_tables = library.ops().ctr_gradients(
         ids=ids,
         values=values,
-        ragged=_given(slots, lengths),
+        ragged=library.given(slots, lengths),
         labels=labels,
         weights=weights,
         bias=bias,
         penalties=penalties,
-        tables=_given(w, v),
+        tables=library.given(w, v),
         kind=kind,
         slot_fields=[int(field) for field in slot_fields],
         threads=threads,
         instruction_set=instruction_set or "",
     )
     return linear, interaction, logits, [by_bias, *by_tables]
-
-
-def _given(*tensors: tf.Tensor | None) -> list[tf.Tensor]:
-    return [tensor for tensor in tensors if tensor is not None]
-
-
-def _handles(*tables: tf.Variable | tf.Tensor | None) -> list[tf.Tensor]:
-    """Variables are passed by their handles, so that nothing copies them."""
-    return [each.handle if isinstance(each, tf.Variable) else each for each in _given(*tables)]
-
-
-def _ops() -> ModuleType:
-    loaded = _load()
-    if isinstance(loaded, str):
-        raise RuntimeError(f"cannot use the fused kernels: {loaded}")
-    return loaded
-
-
-@functools.cache
-def _load() -> ModuleType | str:
-    """Return the module of ops, or the reason that there is none."""
-    if not _LIBRARY.exists():
-        return "the C++ ops were not built (the install found no working compiler)"
-    try:
-        return tf.load_op_library(str(_LIBRARY))
-    except tf.errors.OpError as error:
-        return f"the C++ ops did not load ({error.message})"

@@ -8,6 +8,8 @@ import tensorflow as tf
 from scipy.special import expit
 
 from feature_builder.schema import Layout
+from input_fn.sessions import session_config
+from model_fn import kernels
 from model_fn.registry import spec_of
 from model_fn.settings import Settings
 
@@ -76,13 +78,17 @@ def din(w, entries, e):
     return pairs(e) + w.layer(w.mlp(inputs, w.dice), "output", 2)[0]
 
 
-@pytest.mark.parametrize("formula", [fm, fwfm, deepfm, dcn, din])
-def test_the_logit_is_the_papers(formula):
-    random, fields = np.random.default_rng(0), np.array(SLOTS)
+def random_rows(random):
     local = random.integers(1, 5, size=(ROWS, len(SLOTS)))
     for row, length in enumerate(np.arange(ROWS) % (L + 1)):  # the first history is empty
         local[row, 2 + length : 2 + L] = local[row, 2 + L + length : 2 + 2 * L] = 0
-    ids, values = 5 * fields + local, random.uniform(0.2, 0.6, local.shape) * (local > 0)
+    return 5 * np.array(SLOTS) + local, random.uniform(0.2, 0.6, local.shape) * (local > 0)
+
+
+@pytest.mark.parametrize("formula", [fm, fwfm, deepfm, dcn, din])
+def test_the_logit_is_the_papers(formula):
+    random, fields = np.random.default_rng(0), np.array(SLOTS)
+    ids, values = random_rows(random)
     settings = Settings(factor_dim=K, hidden=(6, 4), cross_layers=2, dropout=0.5)
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         features = {"ids": tf.constant(ids), "values": tf.constant(values, tf.float32)}
@@ -103,3 +109,35 @@ def test_the_logit_is_the_papers(formula):
         linear = w["bias"][0] + w["w"][ids[row]] @ values[row]
         expected = linear + formula(w, entries, [each.sum(axis=0) for each in entries])
         assert found[row] == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.skipif(bool(kernels.unavailable()), reason="the C++ ops are not built")
+@pytest.mark.parametrize(("model", "is_ragged"), [("deepfm", False), ("din", True)])
+def test_the_fused_lookups_train_as_stock_ops_do(model, is_ragged):
+    random = np.random.default_rng(0)
+    ids, values = random_rows(random)
+    features = {"ids": np.int32(ids), "values": np.float32(values)}
+    if is_ragged:
+        kept = values != 0
+        features = {name: array[kept] for name, array in features.items()}
+        features |= {"slots": np.int32(np.nonzero(kept)[1]), "lengths": np.int32(kept.sum(axis=1))}
+    features["weights"], labels = np.float32(random.uniform(0.5, 2, ROWS)), np.arange(ROWS) % 2
+
+    def train(fused):
+        settings = Settings(factor_dim=K, hidden=(6,), l2=0.1, fused=fused)
+        with tf.Graph().as_default() as graph, tf.compat.v1.Session(config=session_config()) as run:
+            tf.compat.v1.train.create_global_step()
+            tensors = {name: tf.constant(array) for name, array in features.items()}
+            params = {"layout": LAYOUT, "settings": settings}
+            spec = spec_of(model).load()(tensors, tf.constant(labels), "train", params)
+            assert any(op.type == "CtrPool" for op in graph.get_operations()) == fused
+            variables = tf.compat.v1.global_variables()
+            run.run([each.initializer for each in variables + tf.compat.v1.local_variables()])
+            for _ in range(3):
+                run.run(spec.train_op)
+            return run.run({each.op.name: each for each in variables})
+
+    stock, fused = train(fused=False), train(fused=True)
+    assert stock.keys() == fused.keys()
+    for name, expected in stock.items():
+        np.testing.assert_allclose(fused[name], expected, atol=1e-5, err_msg=name)

@@ -273,8 +273,8 @@ def test_unavailable_says_why(
     library = tmp_path / "ops.so"
     if contents:
         library.write_bytes(contents)
-    monkeypatch.setattr(kernels, "_LIBRARY", library)
-    monkeypatch.setattr(kernels, "_load", kernels._load.__wrapped__)
+    monkeypatch.setattr(kernels.library, "PATH", library)
+    monkeypatch.setattr(kernels.library, "load", kernels.library.load.__wrapped__)
     assert reason in str(kernels.unavailable())
     with pytest.raises(RuntimeError, match=reason):
         kernels.instruction_set()

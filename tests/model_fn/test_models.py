@@ -223,3 +223,14 @@ def test_every_instruction_set_takes_the_steps_of_the_stock_path(model, fields, 
         np.testing.assert_allclose(fused.logits(), stock.logits(), atol=1e-4)
         for table, expected in stock.weights().items():
             np.testing.assert_allclose(fused.weights()[table], expected, atol=1e-4)
+
+
+@pytest.mark.skipif(bool(kernels.unavailable()), reason="the C++ ops are not built")
+@pytest.mark.parametrize("model", ["ffm", "poly2"])
+def test_another_rule_takes_the_same_step_when_fused(model):
+    """This is also the path of a cluster's worker. POLY2 has only the fused lookups on it."""
+    stock, fused = (Rig(model, FIELD_MAPS[1], optimizer="ftrl", fused=on) for on in (False, True))
+    stock.step()
+    fused.step()
+    for table, expected in stock.weights().items():
+        np.testing.assert_allclose(fused.weights()[table], expected, atol=1e-5)

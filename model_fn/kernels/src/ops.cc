@@ -1,6 +1,8 @@
 // Registers the TensorFlow ops, which check their inputs and hand plain pointers to the engine.
 // They are compiled as one file, because TensorFlow's headers take most of the build's time.
+#include "ops/lookups.h"
 #include "ops/models.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
 
@@ -9,18 +11,12 @@ namespace {
 
 using tf::shape_inference::InferenceContext;
 
-// Every op that takes rows has them as its first inputs.
-tf::Status count_rows(InferenceContext* context, tf::shape_inference::DimensionHandle& rows) {
+// The rows are the first inputs.
+tf::Status one_value_a_row(InferenceContext* context) {
   int ragged;
   TF_RETURN_IF_ERROR(context->GetAttr("ragged_count", &ragged));
   const auto by_row = context->input(ragged == 2 ? 3 : 0);  // the lengths or the ids
-  rows = context->Rank(by_row) > 0 ? context->Dim(by_row, 0) : context->UnknownDim();
-  return tf::OkStatus();
-}
-
-tf::Status one_value_a_row(InferenceContext* context) {
-  tf::shape_inference::DimensionHandle rows;
-  TF_RETURN_IF_ERROR(count_rows(context, rows));
+  const auto rows = context->Rank(by_row) > 0 ? context->Dim(by_row, 0) : context->UnknownDim();
   for (int i = 0; i < context->num_outputs(); ++i) context->set_output(i, context->Vector(rows));
   return tf::OkStatus();
 }
@@ -33,9 +29,21 @@ tf::Status scores_and_gradients(InferenceContext* context) {
   return context->set_output("table_gradients", tables);
 }
 
+tf::Status distinct_index_and_mass(InferenceContext* context) {
+  context->set_output(0, context->Vector(context->UnknownDim()));
+  context->set_output(1, context->input(0));
+  context->set_output(2, context->output(0));
+  return tf::OkStatus();
+}
+
+tf::Status as_last_input(InferenceContext* context) {
+  context->set_output(0, context->input(context->num_inputs() - 1));
+  return tf::OkStatus();
+}
+
 #define CTR_REGISTER_OP(name, Kernel)                                 \
   REGISTER_KERNEL_BUILDER(Name(name).Device(tf::DEVICE_CPU), Kernel); \
-  REGISTER_OP(name).Attr("threads: int >= 1").Attr("instruction_set: string")
+  REGISTER_OP(name)
 
 // `ragged` is the slots and the lengths, or nothing.
 #define CTR_REGISTER_ROWS_OP(name, Kernel)   \
@@ -51,6 +59,8 @@ tf::Status scores_and_gradients(InferenceContext* context) {
   CTR_REGISTER_ROWS_OP(name, Kernel)                     \
       .Output("linear: float")                           \
       .Output("interaction: float")                      \
+      .Attr("threads: int >= 1")                         \
+      .Attr("instruction_set: string")                   \
       .Attr("table_count: int >= 1")                     \
       .Attr("kind: {'lr', 'fm', 'ffm', 'mlr', 'poly2'}") \
       .Attr("unpaired_slots: list(int) = []")
@@ -85,6 +95,35 @@ CTR_REGISTER_MODEL_OP("CtrGradients", GradientsOp)
     .Output("bias_gradient: float")
     .Output("table_gradients: table_count * float")
     .SetShapeFn(scores_and_gradients);
+
+CTR_REGISTER_ROWS_OP("CtrDistinct", DistinctOp)
+    .Input("weights: float")
+    .Output("distinct: int32")
+    .Output("index: int32")
+    .Output("mass: float")
+    .Attr("limit: int >= 0")
+    .SetShapeFn(distinct_index_and_mass);
+
+CTR_REGISTER_ROWS_OP("CtrPool", PoolOp)
+    .Input("tables: T")
+    .Output("sums: float")
+    .Attr("T: {resource, float}")
+    .SetShapeFn(tf::shape_inference::UnknownShape);
+
+CTR_REGISTER_ROWS_OP("CtrPoolGradient", PoolGradientOp)
+    .Input("by_sums: float")
+    .Input("tables: float")
+    .Output("by_table: float")
+    .SetShapeFn(as_last_input);
+
+CTR_REGISTER_OP("CtrAdagradRows", AdagradRowsOp)
+    .Input("ids: int32")
+    .Input("gradients: float")
+    .Input("l2: float")
+    .Input("rate: float")
+    .Input("tables: resource")
+    .Input("accumulator: resource")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
 
 }  // namespace
 }  // namespace ctr

@@ -79,10 +79,13 @@ class InputRows : public Rows {
     return check_ids(id_tensor, id_limit);
   }
 
-  tf::Status read_targets(tf::OpKernelContext* context) {
+  tf::Status read_labels(tf::OpKernelContext* context) {
     labels = data<float>(input(context, "labels"));
+    return expect_input(context, "labels", {count});
+  }
+
+  tf::Status read_weights(tf::OpKernelContext* context) {
     weights = data<float>(input(context, "weights"));
-    TF_RETURN_IF_ERROR(expect_input(context, "labels", {count}));
     return expect_input(context, "weights", {count});
   }
 

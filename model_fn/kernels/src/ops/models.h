@@ -1,20 +1,22 @@
 // The ops that score and train a whole model.
 #pragma once
 
-#include <algorithm>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "../engine.h"
 #include "base.h"
 #include "tables.h"
+#include "tensorflow/core/platform/threadpool.h"
 
 namespace ctr {
 
-class ModelOp : public Op {
+class ModelOp : public RowsOp {
  public:
-  explicit ModelOp(tf::OpKernelConstruction* context) : Op(context) {
-    OP_REQUIRES_OK(context, read_slot_fields(context, slot_fields_));
+  explicit ModelOp(tf::OpKernelConstruction* context) : RowsOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("threads", &threads_));
+    OP_REQUIRES_OK(context, choose_instruction_set(context));
     OP_REQUIRES_OK(context, read_kind(context));
     OP_REQUIRES_OK(context, read_unpaired_slots(context));
   }
@@ -42,14 +44,33 @@ class ModelOp : public Op {
   // Also checks the labels and weights, and allocates `logits`.
   tf::Status begin_training(tf::OpKernelContext* context, Call& call) const {
     TF_RETURN_IF_ERROR(begin(context, Tables::kWrite, call));
-    TF_RETURN_IF_ERROR(call.rows.read_targets(context));
+    TF_RETURN_IF_ERROR(call.rows.read_labels(context));
+    TF_RETURN_IF_ERROR(call.rows.read_weights(context));
     return allocate(context, 2, {call.rows.count}, call.scores.logits);
+  }
+
+  Machine machine(tf::OpKernelContext* context) const {
+    auto* pool = context->device()->tensorflow_cpu_worker_threads()->workers;
+    return {make_worker_, threads_, [pool](auto work) { pool->Schedule(std::move(work)); }};
   }
 
   bool has_v() const { return kind_ != Kind::kLr; }
   int table_count() const { return 1 + has_v(); }
 
  private:
+  tf::Status choose_instruction_set(tf::OpKernelConstruction* context) {
+    std::string wanted;
+    TF_RETURN_IF_ERROR(context->GetAttr("instruction_set", &wanted));
+    for (const InstructionSet& set : instruction_sets()) {
+      if (wanted.empty() || wanted == set.name) {
+        make_worker_ = set.make_worker;
+        return tf::OkStatus();
+      }
+    }
+    return InvalidArgument("this CPU has no instruction set \"", wanted, "\"; its best is ",
+                           instruction_sets().front().name);
+  }
+
   tf::Status read_kind(tf::OpKernelConstruction* context) {
     const std::map<std::string, Kind> kinds{{"lr", Kind::kLr},
                                             {"fm", Kind::kFm},
@@ -68,7 +89,7 @@ class ModelOp : public Op {
   tf::Status read_unpaired_slots(tf::OpKernelConstruction* context) {
     std::vector<int64_t> unpaired;
     TF_RETURN_IF_ERROR(context->GetAttr("unpaired_slots", &unpaired));
-    paired_.assign(slot_fields_.size(), true);
+    paired_.assign(slot_fields().size(), true);
     for (const size_t slot : unpaired) {
       if (slot >= paired_.size()) return InvalidArgument("unpaired_slots must be slots");
       paired_[slot] = false;
@@ -80,8 +101,8 @@ class ModelOp : public Op {
     const tf::TensorShape& w = tables.shape(kW);
     if (w.dims() != 1) return InvalidArgument("w has shape ", w.DebugString(), ", expected [N]");
     model.kind = kind_;
-    model.slots = slot_fields_.size();
-    model.slot_fields = slot_fields_.data();
+    model.slots = slot_fields().size();
+    model.slot_fields = slot_fields().data();
     model.ids = w.dim_size(0);
     model.w = tables.read(kW);
     if (!has_v()) return tf::OkStatus();
@@ -105,7 +126,8 @@ class ModelOp : public Op {
   }
 
   Kind kind_;
-  std::vector<int32_t> slot_fields_;
+  int threads_;
+  MakeWorker make_worker_;
   std::vector<char> paired_;
 };
 
