@@ -21,10 +21,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
+import pyarrow as pa
 from measure import RUN_PY, ours, print_header, print_row
 from speed import ROWS, make_log
 
+from feature_builder.inference.tally import Tally
+from feature_builder.inference.weights import Weights
+from feature_builder.parsing.cells import cells_of
+
+FFM = ["--model=ffm", "--format=criteo", "--no-trials"]
+SPILL, SPILLS = 400_000, 20
 EPOCHS = 2  # the first builds the graphs, and is not measured
 TASKS = {"chief": ("chief", 0), "worker": ("worker", 0), "ps 0": ("ps", 0), "ps 1": ("ps", 1)}
 TRAINERS, SERVERS = ("chief", "worker"), ("ps 0", "ps 1")
@@ -71,6 +79,12 @@ class Cluster:
         seconds = {task: sum(own.cpu_times()[:2]) for task, own in self._processes.items()}
         return Spent(seconds, psutil.net_io_counters(pernic=True)["lo"].bytes_sent)
 
+    def summary(self) -> dict:
+        """Wait for the end of a command that has --json."""
+        if self._processes["chief"].wait():
+            sys.exit(f"the chief failed:\n{self.output('chief')}")
+        return json.loads(self.output("chief").splitlines()[-1])
+
     def output(self, task: str) -> str:
         return (self.folder / task).read_text()
 
@@ -105,8 +119,8 @@ def measure_cluster(run_py: Path, folder: Path, options: list[str]) -> dict[str,
         encoded = cluster.when(lambda: cluster.state()["prepared"])
         first = cluster.when(lambda: cluster.state()["progress"]["epochs"])
         last = cluster.when(lambda: len(cluster.state()["progress"]["epochs"]) >= EPOCHS)
-        valid = cluster.state()["progress"]["epochs"][EPOCHS - 1]["valid"]
         (share,) = re.findall(r"trains on ([\d,]+) rows", cluster.output("worker"))
+    stored = sum(file.stat().st_size for file in folder.glob("run/prepared/*/train-*"))
     epochs, rows = last - first, ROWS * (EPOCHS - 1)
     worker_rows = int(share.replace(",", "")) * (EPOCHS - 1)
     return {
@@ -116,7 +130,7 @@ def measure_cluster(run_py: Path, folder: Path, options: list[str]) -> dict[str,
         "a worker's rows a CPU second": f"{worker_rows / epochs.of('worker'):,.0f}",
         "the servers' rows a CPU second": f"{rows / epochs.of(*SERVERS):,.0f}",
         "traffic, bytes a row": f"{epochs.traffic / rows:,.0f}",
-        f"valid NE after epoch {EPOCHS}": f"{valid['ne']:.4f}",
+        "prepared data, bytes a row": f"{stored / ROWS:,.0f}",
     }
 
 
@@ -126,6 +140,30 @@ def preparation(step: str, spent: Spent) -> dict[str, str]:
         f"{step}, rows a CPU second": f"{ROWS / total:,.0f}",
         f"{step}, the worker's part of that CPU time": f"{spent.of('worker') / total:.0%}",
     }
+
+
+def totalling_rate(folder: Path) -> float:
+    """Return the spilled counts that are totalled in a CPU second. The log above spills none."""
+    tally, random, ones = Tally(folder, SPILL), np.random.default_rng(0), np.ones(SPILL + 1)
+    for _ in range(SPILLS):
+        tokens = pa.array(random.choice(SPILL * SPILLS, len(ones), replace=False) + 10**7)
+        tally.add(cells_of("id", {"id": tokens}), Weights(ones, ones))
+    started = time.process_time()
+    tally.counts(min_count=5)
+    return SPILL * SPILLS / (time.process_time() - started)
+
+
+def compare_quality(criteo: Path, folder: Path) -> None:
+    """The rows of the large log repeat, so only the real sample shows how a model generalises."""
+    parts = {"data": "train", "valid": "valid", "test": "test"}
+    options = [f"--{flag}={criteo}/{part}.tsv.gz" for flag, part in parts.items()] + FFM
+    with Cluster(RUN_PY, folder / "sample", [*options, "--json"]) as cluster:
+        summaries = {"the cluster": cluster.summary()}
+    alone = ours("train", f"--model-dir={folder}/alone", *options)
+    summaries["one machine"] = json.loads(alone.out)
+    print_header("on the Criteo sample", "valid NE", "test NE")
+    for title, summary in summaries.items():
+        print_row(title, *(f"{summary[part]['ne']:.4f}" for part in ("valid", "test")))
 
 
 def main() -> None:
@@ -139,17 +177,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, criteo = Path(name), arguments.data.resolve() / "criteo"
         make_log(criteo, folder / "raw.tsv")
-        options = [f"--data={folder}/raw.tsv", f"--valid={criteo}/valid.tsv.gz", "--format=criteo"]
-        options += ["--model=ffm", "--no-trials", "--no-early-stop"]
+        options = [f"--data={folder}/raw.tsv", f"--valid={criteo}/valid.tsv.gz", *FFM]
         columns = [
             measure_cluster(run_py, folder / title, options) for title, run_py in checkouts.items()
         ]
         print_header("", *checkouts)
         for figure in columns[0]:
             print_row(figure, *(column[figure] for column in columns))
-        alone = ours("train", f"--model-dir={folder}/alone", f"--epochs={EPOCHS}", *options)
-    ne = json.loads(alone.out)["epochs"][-1]["valid"]["ne"]
-    print(f"\nOne machine's valid NE after epoch {EPOCHS} is {ne:.4f}.")
+        print(f"\nSpilled counts are totalled at {totalling_rate(folder):,.0f} a CPU second.")
+        compare_quality(criteo, folder)
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ class _Withdrawn(BaseException):
     """Not an `Exception`, which a reader would take for a sign of a damaged file."""
 
 
-class Helper:
+class JobRunner:
     """A worker's side: it does the jobs that the chief has for it."""
 
     def __init__(self, heartbeats: MemberHeartbeats, stop: threading.Event) -> None:

@@ -12,7 +12,7 @@ from ctr_estimator.cluster.heartbeats import POLL_SECONDS, MemberHeartbeats
 from ctr_estimator.cluster.rounds import Place, Round
 from ctr_estimator.cluster.server import start_server
 from ctr_estimator.cluster.shares import ShareHook, divide
-from ctr_estimator.cluster.team import Helper
+from ctr_estimator.cluster.team import JobRunner
 from ctr_estimator.console import Console
 from ctr_estimator.estimator import Model
 from ctr_estimator.run.directory import RunDir
@@ -42,10 +42,10 @@ def _follow_chiefs(heartbeats: MemberHeartbeats, console: Console, stop: threadi
     """A restarted chief may have prepared the run anew, so each chief gets a new graph."""
     cluster = heartbeats.cluster
     share = cluster.trainers.index(cluster.task)
-    helper = Helper(heartbeats, stop)
+    jobs = JobRunner(heartbeats, stop)
     while not stop.wait(POLL_SECONDS):
         if (orders := heartbeats.orders) and not orders.round:
-            helper.do_any(run_here)
+            jobs.do_any(run_here)
         elif orders:
             run = RunDir.open(heartbeats.directory)
             model, prepared = load_model(run)
@@ -81,7 +81,7 @@ class _WorkerHook(ShareHook):
     def begin(self) -> None:
         super().begin()
         self._graph = EvalGraph(self._model, len(self._cluster.servers))
-        self._helper = Helper(self._heartbeats, self._stop)
+        self._jobs = JobRunner(self._heartbeats, self._stop)
         # Estimator would look for the chief's variables only every 30 s. Claim that they are ready,
         # and do the looking here.
         v1 = tf.compat.v1
@@ -100,7 +100,7 @@ class _WorkerHook(ShareHook):
             if place.sums.rows < self._share_rows:
                 return place
             self._graph.session = context.session
-            self._helper.do_any(lambda scoring, _, on_rows: scoring.run(self._graph, on_rows))
+            self._jobs.do_any(lambda scoring, _, on_rows: scoring.run(self._graph, on_rows))
             self._stop.wait(POLL_SECONDS)
         return None
 

@@ -12,7 +12,7 @@ import pytest
 from ctr_estimator.cluster import parcels
 from ctr_estimator.cluster.heartbeats import ChiefHeartbeats, MemberHeartbeats, wait_until
 from ctr_estimator.cluster.tasks import CHIEF, Cluster, Task
-from ctr_estimator.cluster.team import Helper, Trainers
+from ctr_estimator.cluster.team import JobRunner, Trainers
 from ctr_estimator.config import Config
 from ctr_estimator.console import Console
 from ctr_estimator.data.prepare_run import prepare_run
@@ -50,9 +50,9 @@ def trainers(folder, do=run_here, timeout=600):
 
     def work(task):
         with MemberHeartbeats(folder, Cluster(addresses, task), 600) as heartbeats:
-            helper = Helper(heartbeats, threading.Event())
+            jobs = JobRunner(heartbeats, threading.Event())
             with contextlib.suppress(SystemExit, InputError):
-                wait_until(lambda: helper.do_any(do_and_note) or heartbeats.is_dismissed())
+                wait_until(lambda: jobs.do_any(do_and_note) or heartbeats.is_dismissed())
 
     with ChiefHeartbeats(folder, Cluster(addresses, CHIEF), timeout) as heartbeats:
         for task in WORKERS:
