@@ -26,6 +26,7 @@ class Model:
     name: str
     schema: Schema
     settings: Settings
+    is_measured: bool = True  # or its graphs have no metrics and no histograms
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -70,7 +71,7 @@ class Model:
         return dataclasses.replace(self, settings=self.settings.model_copy(update=changes))
 
     def params(self, servers: int = 0) -> dict[str, Any]:
-        ours = {"servers": servers, "averages_epochs": True}
+        ours = {"servers": servers, "averages_epochs": True, "is_measured": self.is_measured}
         return {"layout": self.layout, "settings": self.settings} | ours
 
     def estimator(

@@ -38,6 +38,15 @@ def limit_threads(threads: int | None) -> None:
         os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ[_OTHER_POOLS] = str(threads)
 
 
+def leave_out_onednn() -> None:
+    """It speeds up matrix products, but takes 0.1 s to search each new graph for them."""
+    if "tensorflow" not in sys.modules:
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+        # Freed tensors are then still reused, as under oneDNN, and with no cap of 64 GB.
+        os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "1")
+        os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(1 << 24))
+
+
 @contextmanager
 def within_cpu_quota() -> Iterator[None]:
     """Follow the quota for one call in someone else's process, and then undo what can be undone.

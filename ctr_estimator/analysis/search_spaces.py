@@ -17,7 +17,7 @@ from ctr_estimator.run.directory import RunDir
 from ctr_estimator.run.state import Metrics, Progress
 from ctr_estimator.train import pipeline
 from ctr_estimator.train.defaults import default_settings
-from ctr_estimator.train.search import learning_curve
+from ctr_estimator.train.search import Trials
 from input_fn.manifest import Prepared
 
 Options = dict[str, Any]  # keys of a config
@@ -38,6 +38,7 @@ class WeightSpace:
 
     def __init__(self, group: RunGroup, run: RunDir, prepared: Prepared) -> None:
         self._config, self._prepared = run.state.config, prepared
+        self._trials = Trials(prepared, self._config)
         fused = pipeline.use_kernel(self._config, group.quiet)
         self._model = pipeline.choose_settings(run, prepared, group.console, fused=fused)
         spec = self._config.spec
@@ -70,7 +71,7 @@ class WeightSpace:
                 pruned = trial.should_prune()
             return pruned
 
-        curve = learning_curve(model, self._prepared, config, give_up)
+        curve = self._trials.learning_curve(model, give_up)
         if pruned:
             raise optuna.TrialPruned
         return curve.best_valid(config.metric)

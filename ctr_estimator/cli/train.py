@@ -5,7 +5,7 @@ import shlex
 import sys
 from typing import Any
 
-from ctr_estimator import cluster
+from ctr_estimator import cluster, runtime
 from ctr_estimator.cli.options import Invocation, Overwrite, command
 from ctr_estimator.config import Config
 from ctr_estimator.console import Console
@@ -20,7 +20,10 @@ def train(call: Invocation, overwrite: Overwrite = False) -> None:
         summary = cluster.train(tasks, config, call.console, overwrite=overwrite)
     else:
         from ctr_estimator.train.command import train as train_alone
+        from ctr_estimator.train.defaults import has_kernel
 
+        if has_kernel(config) and config.kernel != "stock":
+            runtime.leave_out_onednn()
         summary = train_alone(config, call.console, overwrite=overwrite)
     if summary:
         call.report(summary, lambda: _show_run(call.console, config, summary))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from ctr_estimator.config import Config
 from ctr_estimator.console import Console
@@ -43,26 +44,41 @@ class _Tried(NamedTuple):
     work: float
 
 
-def learning_curve(
-    model: Model,
-    prepared: Prepared,
-    config: Config,
-    give_up: Callable[[Progress], bool] = lambda curve: False,
-) -> Progress:
-    """Train until the metric stalls, saving nothing, and return the validations."""
-    progress = Progress()
+class Trials:
+    """Trains models on one log, saving nothing."""
 
-    def is_finished() -> bool:
-        return give_up(progress) or has_stalled(progress, config.metric, prepared.train.rows)
+    def __init__(self, prepared: Prepared, config: Config) -> None:
+        self._prepared, self._config = prepared, config
+        self._input_fns: dict[tuple[int, int], Callable[[], tf.data.Dataset]] = {}
+        self._graph = tf.Graph()  # which owns the Python functions that they call
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Diverged):
-        EpochHook(
-            model, prepared, progress, config.metric, is_finished, scratch=Path(folder)
-        ).train(
-            model.estimator(Path(folder)),
-            lambda: remaining_batches(model, prepared, progress, config.epochs),
+    def learning_curve(self, model: Model, give_up: Callable[[Progress], bool]) -> Progress:
+        """Train until the metric stalls, and return the validations."""
+        progress, prepared, metric = Progress(), self._prepared, self._config.metric
+        model, batches = (
+            dataclasses.replace(model, is_measured=metric != "ne"),
+            self._input_fn(model),
         )
-    return progress
+
+        def is_finished() -> bool:
+            return give_up(progress) or has_stalled(progress, metric, prepared.train.rows)
+
+        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Diverged):
+            hook = EpochHook(model, prepared, progress, metric, is_finished, scratch=Path(folder))
+            hook.train(model.estimator(Path(folder)), lambda: batches())
+        return progress
+
+    def _input_fn(self, model: Model) -> Callable[[], tf.data.Dataset]:
+        """Tracing it takes as long as a small log's epochs, so trials share the traced function."""
+        key = model.rows_per_call, model.settings.seed
+        if key not in self._input_fns:
+            batches = tf.function(
+                lambda: remaining_batches(model, self._prepared, Progress(), self._config.epochs),
+                autograph=False,
+            )
+            with self._graph.as_default():
+                self._input_fns[key] = batches.get_concrete_function()
+        return self._input_fns[key]
 
 
 def search_settings(
@@ -91,9 +107,7 @@ def search_settings(
             return None
         if changes and not fits_in_memory(model.name, model.layout, candidate.settings):
             return None
-        curve = learning_curve(
-            candidate, sample, config, lambda curve: has_lost(candidate.settings, curve)
-        )
+        curve = trials.learning_curve(candidate, lambda curve: has_lost(candidate.settings, curve))
         advance(round(curve.done * sample.train.rows))
         valid, work = curve.best_valid(config.metric), max(curve.done, 1) * work
         return _Tried(changes, candidate.settings, curve, valid, work)
@@ -120,6 +134,7 @@ def search_settings(
         is_narrow = shortfall(new.valid, config.metric) > to_beat(best, _NARROW_GAIN)
         return is_narrow and new.work > _MUCH_DEARER * best.work
 
+    trials = Trials(sample, config)
     search: Search[_Tried] = Search(run, is_better, is_last=is_last)
     with console.progress("searching") as advance:
         for changes in ({}, *alternatives):

@@ -16,8 +16,8 @@ from model_fn.kernels import lookups
 from model_fn.settings import Settings
 
 Features = dict[str, tf.Tensor]
-# `layout` and `settings`. `train` adds `servers`, the number of parameter servers, and
-# `averages_epochs`.
+# `layout` and `settings`. `train` adds `servers`, the number of parameter servers,
+# `averages_epochs`, and `is_measured`, which is off where a trial needs no metrics or histograms.
 Params = dict[str, Any]
 
 
@@ -54,6 +54,7 @@ class Batch:
 
         self._averaged = self.settings.averaged and self.is_training
         self.servers: int = params.get("servers", 0)
+        self.is_measured: bool = params.get("is_measured", True)
         self.weights: dict[str, Weights] = {}
         self.attention: dict[str, tf.Tensor] = {}  # by history, on its entries, for `explain`
         self.dense = DenseWeights(self._averaged, self.servers)

@@ -94,13 +94,15 @@ def finish(
     loss_sum, weight_sum = tf.reduce_sum(losses * weights), tf.reduce_sum(weights)
     loss = tf.math.divide_no_nan(loss_sum, weight_sum)
     if batch.mode == Modes.EVAL:
-        ops = metrics.metric_ops(labels, logits, weights, batch.layout.click_rate)
+        rate = batch.layout.click_rate
+        ops = metrics.metric_ops(labels, logits, weights, rate) if batch.is_measured else {}
         return tf.estimator.EstimatorSpec(batch.mode, predictions, loss, eval_metric_ops=ops)
 
     progress = tf.stack([tf.cast(tf.size(logits), tf.float32), weight_sum, loss_sum])
     tf.compat.v1.add_to_collection(PROGRESS, progress)
-    for name, x in (terms | {"logit": logits, "probability": probability}).items():
-        tf.compat.v1.summary.histogram(name, tf.gather_nd(x, tf.where(tf.math.is_finite(x))))
+    if batch.is_measured:
+        for name, x in (terms | {"logit": logits, "probability": probability}).items():
+            tf.compat.v1.summary.histogram(name, tf.gather_nd(x, tf.where(tf.math.is_finite(x))))
     with tf.control_dependencies([update or logits.op]):
         averaged = tf.group(batch.average_step())
     with tf.control_dependencies([averaged]):
