@@ -133,8 +133,12 @@ def paired_slots(layout: Layout) -> list[int]:
     return [slot for slot, field in enumerate(layout.slot_fields) if field not in long]
 
 
+def _paired_entries(layout: Layout) -> int:
+    return len(paired_slots(layout)) - layout.usual_padding
+
+
 def _pair_buckets(layout: Layout, rows: int) -> dict[str, int]:
-    pairs = rows * len(paired_slots(layout)) ** 2 // 2
+    pairs = rows * _paired_entries(layout) ** 2 // 2
     return {"pair_buckets": min(pairs, layout.size**2 * 4, 1 << 24) + 1}
 
 
@@ -186,9 +190,7 @@ BUILT_IN = {
         kernel_cost=24,  # each pair waits for memory
         shares_embeddings=False,
         other_weights=lambda layout, settings: settings.pair_buckets,
-        cells_per_row=lambda layout, settings: max(
-            (len(paired_slots(layout)) - layout.usual_padding) ** 2, layout.entries
-        ),
+        cells_per_row=lambda layout, settings: max(_paired_entries(layout) ** 2, layout.entries),
         pair_term="model_fn.poly2:pair_term",
     ),
     "fm": _FM,
