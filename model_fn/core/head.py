@@ -102,7 +102,9 @@ def finish(
     tf.compat.v1.add_to_collection(PROGRESS, progress)
     if batch.is_measured:
         for name, x in (terms | {"logit": logits, "probability": probability}).items():
-            tf.compat.v1.summary.histogram(name, tf.gather_nd(x, tf.where(tf.math.is_finite(x))))
+            one_step = x[: settings.batch_size]  # all of a fused call's rows would slow it
+            finite = tf.gather_nd(one_step, tf.where(tf.math.is_finite(one_step)))
+            tf.compat.v1.summary.histogram(name, finite)
     with tf.control_dependencies([update or logits.op]):
         averaged = tf.group(batch.average_step())
     with tf.control_dependencies([averaged]):
