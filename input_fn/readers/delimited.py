@@ -93,7 +93,9 @@ class DelimitedFile:
                 quote_char='"' if self.dialect.quoted else False,
                 newlines_in_values=self.dialect.quoted,
             ),
-            csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
+            csv.ConvertOptions(
+                column_types=dict.fromkeys(keys, pa.string()), check_utf8=not data.isascii()
+            ),
         )
         return [column.dictionary_encode().combine_chunks() for column in table.columns]
 
@@ -185,6 +187,8 @@ def _as_name(cell: str) -> str:
 
 def _trimmed(column: pa.DictionaryArray) -> pa.DictionaryArray:
     dictionary = pc.utf8_trim_whitespace(column.dictionary)
+    if dictionary.equals(column.dictionary):  # a block may be kept, and need not hold both
+        return column
     return pa.DictionaryArray.from_arrays(column.indices, dictionary, safe=False)
 
 
