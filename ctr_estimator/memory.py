@@ -11,7 +11,7 @@ from model_fn.settings import Settings
 _OPTIMIZER_TABLES = {"adagrad": 1, "per-coordinate": 1, "ftrl": 2, "adam": 2}
 _BATCH_COPIES = 8  # of its widest tensor, through the forward and backward passes
 _DENSE_COPIES = 6  # with their gradients, Adam's state and the average
-_BYTES_AN_ID = 64  # for its count and its penalties, and for working those out
+_BYTES_AN_ID = 96  # for its count and its penalties, and for working those out
 _LARGE_TABLE = 1 << 26  # weights
 
 
