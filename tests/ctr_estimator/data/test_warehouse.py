@@ -50,15 +50,20 @@ def scores(ctr):
     return by_request
 
 
+def assert_same(found, expected, err_msg=""):
+    """The last bit of TensorFlow's sigmoid depends on a row's place in its batch."""
+    np.testing.assert_allclose(found, expected, rtol=2e-7, err_msg=err_msg)
+
+
 def test_every_form_gets_the_same_scores(run, rows, scores, tmp_path):
     rows.to_parquet(tmp_path / "plain.parquet")
     expected = scores(run, tmp_path / "plain.parquet")
     assert len(expected) == 240
     for form in FORMS:
-        np.testing.assert_array_equal(scores(run, TABLES / form), expected, form)
+        assert_same(scores(run, TABLES / form), expected, err_msg=form)
 
     rows.to_csv(tmp_path / "pandas.csv.xz")
-    np.testing.assert_array_equal(scores(run, tmp_path / "pandas.csv.xz"), expected)
+    assert_same(scores(run, tmp_path / "pandas.csv.xz"), expected)
 
     rows.assign(country=None, tags=None, topic=None).to_parquet(tmp_path / "less.parquet")
     assert np.abs(scores(run, tmp_path / "less.parquet") - expected).max() > 0.1
@@ -74,7 +79,7 @@ def test_text_trains_the_same_model(ctr, run, scores, tmp_path, form):
 def test_one_partition_keeps_its_columns(run, rows, scores):
     chosen = rows.sort_values("request").eval("day == '2023-05-19' and country == 'DE'")
     one = scores(run, TABLES / "csv/day=2023-05-19/country=DE")
-    np.testing.assert_array_equal(one, scores(run, TABLES / "csv")[chosen])
+    assert_same(one, scores(run, TABLES / "csv")[chosen])
 
 
 def test_partitions_may_hold_the_label_and_the_time(ctr, rows, tmp_path):
