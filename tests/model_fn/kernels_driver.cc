@@ -135,7 +135,7 @@ void look_up(const Case& c, Form form) {
 
 int main() {
   const Ints fields{0, 1, 1, 1, 2, 4, 4, 5, 6, 7, 8, 9, 10, 10, 10, 10, 10};
-  std::vector<Case> cases{{Kind::kLr, 0, fields, 5003, 2500},
+  std::vector<Case> cases{{Kind::kLr, 0, fields, 140003, 2500},
                           {Kind::kLr, 0, {0}, 1, 1},
                           {Kind::kFfm, 4, {0}, 1, 1},
                           {Kind::kPoly2, 1, fields, 50, 300},

@@ -59,7 +59,7 @@ SMALL_CASES = [
 ]
 # Small work runs on one thread whatever is asked for; these are large enough to be shared.
 LARGE_CASES = [
-    Case("lr", 0, WIDE, rows=8193, batch_size=4096, ids=3000),
+    Case("lr", 0, WIDE, rows=2049, batch_size=1024, ids=140_001),
     Case("fm", 33, WIDE, rows=1100, batch_size=512, ids=3000),
     Case("mlr", 24, WIDE, rows=513, batch_size=256, ids=3000),
     Case("poly2", 70_001, WIDE, rows=513, batch_size=256, ids=3000),

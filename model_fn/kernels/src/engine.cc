@@ -11,6 +11,9 @@ namespace {
 // The least work that pays for one more thread, in cache lines of the model read per phase.
 constexpr int64_t kLinesPerShare = 8192;
 
+// With fewer ids, LR stays in one core's cache, and a second core mostly trades lines with it.
+constexpr int64_t kCachedIds = 1 << 17;
+
 // Estimates the entries of a mean row, padding aside.
 double entries_a_row(const Rows& rows) {
   if (rows.starts) return static_cast<double>(rows.start(rows.count)) / rows.count;
@@ -23,6 +26,7 @@ double entries_a_row(const Rows& rows) {
 int count_shares(const Machine& machine, const Model& model, const Rows& rows, int64_t phase_rows) {
   const double entries = entries_a_row(rows);
   double lines = entries * (1 + round_up(model.width, kLineFloats) / kLineFloats);
+  if (model.kind == Kind::kLr && model.ids < kCachedIds) lines /= kLineFloats;
   if (model.kind == Kind::kPoly2) lines += entries * entries / 2;
   return std::clamp<double>(lines * phase_rows / kLinesPerShare, 1, machine.threads);
 }

@@ -41,6 +41,7 @@ class ScalarCollector {
 
   // Clears a group's flags, and returns them as bits.
   static uint64_t take_flags(bool* flags) {
+    static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
     uint64_t bits = 0;
     for (int at = 0; at < kGroupBlocks; at += 8) {
       uint64_t eight;

@@ -61,7 +61,7 @@ class PoolingOp : public RowsOp {
 
   tf::Status begin(tf::OpKernelContext* context, Call& call) const {
     TF_RETURN_IF_ERROR(call.tables.open(context, Tables::kRead));
-    int64_t width;
+    int64_t width = 0;
     TF_RETURN_IF_ERROR(read_width(call.tables.shape(0), width));
     const int64_t ids = call.tables.shape(0).dim_size(0), fields = slot_fields().back() + 1;
     call.pooling = {slot_fields().data(), fields, ids, width};
