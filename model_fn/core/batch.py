@@ -50,7 +50,8 @@ class Batch:
         self.labels: tf.Tensor = None
         if labels is not None:
             self.labels = tf.cast(tf.reshape(labels, [-1]), tf.float32)
-        self.row_weights = features.get("weights", tf.ones(rows))
+        self._unit_weights = tf.ones(rows)
+        self.row_weights = features.get("weights", self._unit_weights)
 
         self._averaged = self.settings.averaged and self.is_training
         self.servers: int = params.get("servers", 0)
@@ -190,7 +191,9 @@ class Batch:
     def _touched_as(self, ids: tf.Tensor) -> Touched:
         """Take an id for each of the batch's own entries."""
         if self.settings.fused and not self._reads_whole_tables:
-            rows = self.kernel_rows(ids=ids, weights=self.row_weights)
+            # Scoring must work on rows that come with no weights.
+            weights = self.row_weights if self.is_training else self._unit_weights
+            rows = self.kernel_rows(ids=ids, weights=weights)
             return Touched(*lookups.distinct(**rows, limit=self.layout.size))
         return self.touched_by(ids, self.entry_values, self.entries)
 
