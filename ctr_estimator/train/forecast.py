@@ -11,7 +11,7 @@ from ctr_estimator.run.state import Progress
 
 _FEWEST_EPOCHS = 3  # before that, curves often cross
 _RECENT = 0.8  # the pace is taken since this share of the epochs so far
-_CLEARLY_BEHIND = 5e-4
+_CLEARLY_BEHIND = 1e-3
 
 
 def cannot_reach(curve: Progress, target: float, config: Config) -> bool:
