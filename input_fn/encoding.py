@@ -1,8 +1,9 @@
 """The second pass over a log: encode a share's rows, write them, and count their ids."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,21 @@ from feature_builder.schema import Layout, Schema
 from feature_builder.trees.rows import Rows
 from input_fn.feed import Encoder, Notes
 from input_fn.jobs import Job, OnRows
+from input_fn.readers.chunks import map_ahead
 from input_fn.records import Records, RecordWriter, add_id_counts, taken
 from input_fn.split import Split
 from input_fn.survey import Survey
 
 _SPARE_ROWS = 200_000
+_STORED = ("train", "valid", "spare")
+
+
+class _Run(NamedTuple):
+    """Some encoded rows. In each use that they have, a row that is left out weighs 0."""
+
+    first_row: int
+    encoded: dict[str, Any]
+    targets: dict[str, dict[str, np.ndarray]]  # by use: their labels, weights and any groups
 
 
 @dataclass
@@ -49,42 +60,58 @@ class Encode(Job[Encoded]):
     seed: int
 
     def run(self, folder: Path, on_rows: OnRows) -> Encoded:
-        schema, layout, rate = self.schema, self.schema.layout(), self.negative_rate
-        notes, survey, skipped = Notes(), Survey(layout, self.lines, self.seed), 0
-        counts = np.zeros(layout.size)
-        all_counts = np.zeros(layout.size) if rate < 1 else counts
+        schema, layout = self.schema, self.schema.layout()
+        counts, is_sampled = np.zeros(layout.size), self.negative_rate < 1
+        all_counts = np.zeros(layout.size) if is_sampled else counts
+        found = Encoded({}, counts, all_counts, 0, Notes(), Survey(layout, self.lines, self.seed))
         writers = {
             use: self._writer(folder / use, layout, self.piles if use == "train" else None)
-            for use in ("train", "valid", "spare")
+            for use in _STORED
         }
+
+        def store(run: _Run) -> None:
+            for use in _STORED:
+                rows = run.encoded | run.targets[use]
+                if not (used := rows["weights"] > 0).all():
+                    rows = taken(rows, used)
+                writers[use].add(rows)
+                if use == "train":
+                    add_id_counts(counts, _as_counted(rows, schema, layout))
+            if is_sampled:
+                every_row = run.encoded | run.targets["unsampled"]
+                add_id_counts(all_counts, _as_counted(every_row, schema, layout))
+            for use, own in {
+                "train": run.targets["unsampled"],
+                "valid": run.targets["valid"],
+            }.items():
+                surveyed = Rows(run.encoded["ids"], own["labels"], own["weights"])
+                found.survey.add(use, surveyed, run.first_row)
+
+        for _ in map_ahead(store, self._runs(found, on_rows), threads=1):
+            pass  # each run is stored while the next is encoded
+        found.records = {use: [writer.close()] for use, writer in writers.items()}
+        return found
+
+    def _runs(self, found: Encoded, on_rows: OnRows) -> Iterator[_Run]:
+        rate, encoder = self.negative_rate, Encoder.of_rows(self.schema, found.notes)
         spare_share = min(1 - rate, _SPARE_ROWS / max(self.lines, 1))
-        encoder = Encoder.of_rows(schema, notes)
         for part in self.share.all_parts():
-            skipped += part.skipped
+            found.skipped += part.skipped
             uses = {
                 "train": part.down_sampled(rate, self.seed),
+                "unsampled": (part.labels, part.train),
                 "valid": (part.labels, part.valid),
                 "spare": part.spare(spare_share, self.seed),
             }
             for run, encoded in encoder.run(part.block, self.share.log.decimal):
-                for use, (labels, weights) in uses.items():
-                    rows = encoded | {"labels": labels[run], "weights": weights[run]}
-                    if use == "valid" and part.groups is not None:
-                        rows["groups"] = part.groups[run]
-                    if not (used := weights[run] > 0).all():
-                        rows = taken(rows, used)
-                    writers[use].add(rows)
-                    if use == "train":
-                        add_id_counts(counts, _as_counted(rows, schema, layout))
-                if rate < 1:
-                    every_row = encoded | {"weights": part.train[run]}
-                    add_id_counts(all_counts, _as_counted(every_row, schema, layout))
-                for use, weights in {"train": part.train, "valid": part.valid}.items():
-                    surveyed = Rows(encoded["ids"], part.labels[run], weights[run])
-                    survey.add(use, surveyed, part.first_row + run.start)
+                targets = {
+                    use: {"labels": labels[run], "weights": weights[run]}
+                    for use, (labels, weights) in uses.items()
+                }
+                if part.groups is not None:
+                    targets["valid"]["groups"] = part.groups[run]
+                yield _Run(part.first_row + run.start, encoded, targets)
             on_rows(part.block.rows)
-        records = {use: [writer.close()] for use, writer in writers.items()}
-        return Encoded(records, counts, all_counts, skipped, notes, survey)
 
     def _writer(self, stem: Path, layout: Layout, shards: int | None) -> RecordWriter:
         slots, values = len(layout.slot_fields), self.schema.constant_values()
