@@ -20,13 +20,13 @@ def terms(batch: Batch) -> head.Terms:
     A history's e is pooled by attention. An MLP is slow to learn a dot product, so it is given
     the products, and the FM term has them too.
     """
-    layout, vx = batch.layout, batch.entry_embeddings(batch.settings.factor_dim)
+    layout, factors = batch.layout, batch.settings.factor_dim
     names = layout.field_names
-    e = dict(zip(names, tf.unstack(batch.entries.by_field(vx), axis=1), strict=True))
+    e = dict(zip(names, tf.unstack(batch.field_embeddings(factors), axis=1), strict=True))
     for group in layout.histories:
         lists = {}
         for name in group:  # which are aligned, and so arranged alike
-            history, (lists[name],) = batch.entries.within([names.index(name)], vx)
+            history, lists[name] = batch.embeddings_within(names.index(name), factors)
         entries = _end_to_end(*lists.values())
         candidate = _end_to_end(*(e[name] for name in group.values()))
         length = layout.slot_fields.count(names.index(name))

@@ -13,6 +13,8 @@ from model_fn.core.tables import PIECE_WEIGHTS, Table, pieces
 
 RUNNING = "/running"
 
+_WHOLE_SCALARS = 1 << 25  # rows of one weight are slow to gather, so more of them go at once
+
 
 def share_of(n: tf.Tensor | int) -> tf.Tensor | float:
     return 3 / (n + 2)
@@ -60,7 +62,8 @@ class EpochAverage:
 
     def _add(self, served: tf.Variable, running: tf.Variable) -> None:
         """The gap between two large tables is taken a piece at a time, or it would be a third."""
-        if served.shape.num_elements() <= PIECE_WEIGHTS or served.dtype != tf.float32:
+        most = _WHOLE_SCALARS if served.shape.rank == 1 else PIECE_WEIGHTS
+        if served.shape.num_elements() <= most or served.dtype != tf.float32:
             self._whole.append(take_in(served, running, self._share))
             return
         with tf.device(served.device):

@@ -102,11 +102,13 @@ class Batch:
     def entry_embeddings(self, width: int, name: str = "v", shared: bool = True) -> tf.Tensor:
         """As `embeddings`, but ragged if the rows are."""
         v = self.vectors(name, width, shared)
-        if self.settings.fused:  # with each entry as a row of its own
-            ids, values = (tf.reshape(x, [-1, 1]) for x in (v.touched.index, self.entry_values))
-            vx = lookups.pool(v.rows, ids, values, slot_fields=[0])
-            return tf.reshape(vx, [-1, *self.entry_ids.shape[1:], width])
-        return tf.gather(v.rows, v.touched.index) * self.entry_values[..., tf.newaxis]
+        return self._scaled_rows(v, v.touched.index, self.entry_values)
+
+    def embeddings_within(self, field: int, width: int) -> tuple[Entries, tf.Tensor]:
+        """Return the arrangement of one field's entries, and their `entry_embeddings`."""
+        v = self.vectors("v", width)
+        entries, (index, values) = self.entries.within([field], v.touched.index, self.entry_values)
+        return entries, self._scaled_rows(v, index, values)
 
     def field_embeddings(self, width: int) -> tf.Tensor:
         """Return [B, F, width]: the sum of each field's `embeddings`."""
@@ -196,6 +198,13 @@ class Batch:
             rows = self.kernel_rows(ids=ids, weights=weights)
             return Touched(*lookups.distinct(**rows, limit=self.layout.size))
         return self.touched_by(ids, self.entry_values, self.entries)
+
+    def _scaled_rows(self, v: Weights, index: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        if not self.settings.fused:
+            return tf.gather(v.rows, index) * tf.expand_dims(values, values.shape.rank)
+        as_rows = (tf.reshape(x, [-1, 1]) for x in (index, values))  # of one entry each
+        vx = lookups.pool(v.rows, *as_rows, slot_fields=[0])
+        return tf.reshape(vx, [-1, *values.shape[1:], *v.table.row_shape])
 
     def _penalties(self, name: str, rows: np.ndarray) -> tf.Variable:
         def compute() -> np.ndarray:

@@ -45,7 +45,7 @@ def _with_values_in_mask(t: tf.Tensor, mask: np.ndarray) -> tuple[tf.Tensor, np.
     """Where every row has the same values, they need not multiply the vectors."""
     if t.op.type != "Mul" or t.op.inputs[1].shape[1:] != (len(mask), 1):
         return t, mask
-    found = _chain(t.op.inputs[1], "StridedSlice", "EnsureShape", "BroadcastTo")
+    found = _chain(t.op.inputs[1], "ExpandDims", "EnsureShape", "BroadcastTo")
     if not found or (values := tf.get_static_value(found[-1].inputs[0])) is None:
         return t, mask
     return t.op.inputs[0], mask * np.outer(values, values)[:, :, np.newaxis]
