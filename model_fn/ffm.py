@@ -9,6 +9,7 @@ from model_fn import fm
 from model_fn.core import head
 from model_fn.core.batch import Batch
 from model_fn.core.entries import Entries
+from model_fn.core.fused import Kernel
 from model_fn.fm import FieldRows
 
 
@@ -52,7 +53,7 @@ def terms(batch: Batch) -> head.Terms:
     return {"linear": batch.linear(), "interaction": interaction(vx, batch.entries)}
 
 
-model_fn = head.build(terms, kernel="ffm")
+model_fn = head.build(terms, Kernel("ffm"))
 
 
 def pair_term(

@@ -9,6 +9,7 @@ import tensorflow as tf
 from model_fn.core import head
 from model_fn.core.batch import Batch
 from model_fn.core.entries import Entries, Padded
+from model_fn.core.fused import Kernel
 
 
 class FieldRows(NamedTuple):
@@ -44,7 +45,7 @@ def terms(batch: Batch) -> head.Terms:
     return {"linear": batch.linear(), "interaction": pairs}
 
 
-model_fn = head.build(terms, kernel="fm")
+model_fn = head.build(terms, Kernel("fm"))
 
 
 def pair_term(

@@ -2,6 +2,7 @@
 
 from model_fn.core import head
 from model_fn.core.batch import Batch
+from model_fn.core.fused import Kernel
 
 
 def terms(batch: Batch) -> head.Terms:
@@ -9,4 +10,4 @@ def terms(batch: Batch) -> head.Terms:
     return {"linear": batch.linear()}
 
 
-model_fn = head.build(terms, kernel="lr")
+model_fn = head.build(terms, Kernel("lr", terms=lambda linear, _: [linear]))

@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from model_fn.core import head
 from model_fn.core.batch import Batch
+from model_fn.core.fused import Kernel
 
 
 def terms(batch: Batch) -> head.Terms:
@@ -22,4 +23,4 @@ def terms(batch: Batch) -> head.Terms:
     return {"mixture": click - no_click}
 
 
-model_fn = head.build(terms, kernel="mlr")
+model_fn = head.build(terms, Kernel("mlr", terms=lambda linear, rest: [linear + rest]))

@@ -5,9 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from feature_builder.schema import Layout
 from model_fn.core import head
 from model_fn.core.batch import Batch
 from model_fn.core.entries import Entries, Padded
+from model_fn.core.fused import Kernel
 from model_fn.core.tables import filled
 from model_fn.fm import FieldRows
 from model_fn.registry import LONGEST_PAIRED_VECTOR, paired_slots
@@ -40,7 +42,15 @@ def terms(batch: Batch) -> head.Terms:
     return {"linear": batch.linear(), "interaction": interaction}
 
 
-model_fn = head.build(terms, kernel="poly2")
+def _unpaired(layout: Layout) -> dict[str, list[int]]:
+    every_slot = set(range(len(layout.slot_fields)))
+    return {"unpaired_slots": sorted(every_slot - set(paired_slots(layout)))}
+
+
+# The op finds a batch's pairs itself, so nothing could pull their weights for it.
+model_fn = head.build(
+    terms, Kernel("poly2", table="pairs", options=_unpaired, takes_pulled_rows=False)
+)
 
 
 def pair_term(

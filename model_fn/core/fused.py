@@ -1,13 +1,27 @@
 """Hands a batch and its tables to the C++ ops that compute a whole model."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from feature_builder.schema import Layout
 from model_fn import kernels
 from model_fn.core import optimizers
 from model_fn.core.batch import Batch
-from model_fn.registry import paired_slots
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """How the C++ ops compute a model."""
+
+    kind: str
+    # From the op's two outputs, in the order of the model's own.
+    terms: Callable[[tf.Tensor, tf.Tensor], list[tf.Tensor]] = lambda *outputs: list(outputs)
+    table: str = "v"  # the one beside `w`, if any
+    options: Callable[[Layout], dict[str, Any]] = lambda layout: {}
+    takes_pulled_rows: bool = True
 
 
 class Trained(NamedTuple):
@@ -19,17 +33,16 @@ class Trained(NamedTuple):
     steps: tf.Tensor | int
 
 
-def can_run(kernel: str, batch: Batch) -> bool:
-    """POLY2's op finds a batch's pairs itself, so nothing could pull their weights for it."""
-    return batch.settings.fused and not (kernel == "poly2" and _pulls_rows(batch))
+def can_run(kernel: Kernel, batch: Batch) -> bool:
+    return batch.settings.fused and (kernel.takes_pulled_rows or not _pulls_rows(batch))
 
 
-def terms(kernel: str, batch: Batch) -> list[tf.Tensor]:
+def terms(kernel: Kernel, batch: Batch) -> list[tf.Tensor]:
     """Return the terms [B] in the order of the model's own."""
-    return _as_terms(kernel, *kernels.terms(kernel, **_arguments(kernel, batch)))
+    return kernel.terms(*kernels.terms(kernel.kind, **_arguments(kernel, batch)))
 
 
-def train(kernel: str, batch: Batch) -> Trained:
+def train(kernel: Kernel, batch: Batch) -> Trained:
     return (_train_pulled_rows if _pulls_rows(batch) else _train_in_place)(kernel, batch)
 
 
@@ -38,7 +51,7 @@ def _pulls_rows(batch: Batch) -> bool:
     return bool(batch.servers) or (batch.is_training and not batch.settings.is_plain_adagrad)
 
 
-def _train_in_place(kernel: str, batch: Batch) -> Trained:
+def _train_in_place(kernel: Kernel, batch: Batch) -> Trained:
     """Take a step on every `batch_size` rows, inside the op."""
     settings = batch.settings
     squares = {
@@ -46,11 +59,11 @@ def _train_in_place(kernel: str, batch: Batch) -> Trained:
         for name, weights in batch.weights.items()
     }
     linear, interaction, logits = kernels.adagrad_steps(
-        kernel,
+        kernel.kind,
         labels=batch.labels,
         weights=batch.row_weights,
         bias=batch.weights["bias"].table.whole,
-        accumulators=(squares["bias"], squares["w"], squares.get(_second_table(kernel))),
+        accumulators=(squares["bias"], squares["w"], squares.get(kernel.table)),
         penalties=batch.penalties,
         pair_penalty=settings.l2,
         batch_size=settings.batch_size,
@@ -59,13 +72,13 @@ def _train_in_place(kernel: str, batch: Batch) -> Trained:
         **_arguments(kernel, batch),
     )
     steps = -(-tf.size(logits, tf.int64) // settings.batch_size)
-    return Trained(_as_terms(kernel, linear, interaction), logits, logits.op, steps)
+    return Trained(kernel.terms(linear, interaction), logits, logits.op, steps)
 
 
-def _train_pulled_rows(kernel: str, batch: Batch) -> Trained:
+def _train_pulled_rows(kernel: Kernel, batch: Batch) -> Trained:
     """Take one step: the op gives the gradients of the touched rows, and stock ops apply them."""
     linear, interaction, logits, gradients = kernels.gradients(
-        kernel,
+        kernel.kind,
         labels=batch.labels,
         weights=batch.row_weights,
         bias=batch.weights["bias"].rows,
@@ -76,10 +89,10 @@ def _train_pulled_rows(kernel: str, batch: Batch) -> Trained:
         optimizers.apply(batch.weights[name], gradient, batch.settings)
         for name, gradient in zip(("bias", "w", "v"), gradients, strict=False)
     ]
-    return Trained(_as_terms(kernel, linear, interaction), logits, tf.group(updates), steps=1)
+    return Trained(kernel.terms(linear, interaction), logits, tf.group(updates), steps=1)
 
 
-def _arguments(kernel: str, batch: Batch) -> dict[str, Any]:
+def _arguments(kernel: Kernel, batch: Batch) -> dict[str, Any]:
     if "v" in batch.weights and batch.weights["v"].touched is not batch.touched:
         raise ValueError("the C++ ops cannot share a history's embeddings. Set fused=False.")
     arguments = batch.kernel_rows()
@@ -88,21 +101,9 @@ def _arguments(kernel: str, batch: Batch) -> dict[str, Any]:
         tables = {name: weights.rows for name, weights in batch.weights.items()}
     else:
         tables = {name: weights.table.whole for name, weights in batch.weights.items()}
-    if kernel == "poly2":
-        unpaired = set(range(len(batch.layout.slot_fields))) - set(paired_slots(batch.layout))
-        arguments["unpaired_slots"] = sorted(unpaired)
+    arguments |= kernel.options(batch.layout)
     return arguments | {
         "w": tables["w"],
-        "v": tables.get(_second_table(kernel)),
+        "v": tables.get(kernel.table),
         "threads": batch.settings.threads,
     }
-
-
-def _second_table(kernel: str) -> str:
-    return "pairs" if kernel == "poly2" else "v"
-
-
-def _as_terms(kernel: str, linear: tf.Tensor, interaction: tf.Tensor) -> list[tf.Tensor]:
-    if kernel == "mlr":
-        return [linear + interaction]
-    return [linear] if kernel == "lr" else [linear, interaction]

@@ -27,12 +27,12 @@ ATTENTION = "attention/"  # and those whose names are this and a history's
 
 
 def build(
-    terms_of: Callable[[Batch], Terms], kernel: str | None = None
+    terms_of: Callable[[Batch], Terms], kernel: fused.Kernel | None = None
 ) -> Callable[[Features, tf.Tensor, str, Params], tf.estimator.EstimatorSpec]:
     """Return the `model_fn` whose logit is a bias plus the named terms [B] of `terms_of`.
 
-    It trains every table and dense weight that `terms_of` creates. `kernel` names the C++ op that
-    computes the same terms from the same tables.
+    It trains every table and dense weight that `terms_of` creates. With a `kernel`, the C++ ops
+    can compute the same terms from the same tables.
     """
 
     def model_fn(
