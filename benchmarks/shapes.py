@@ -86,7 +86,7 @@ def write_wide() -> None:
 
 def wide(criteo: Path, other: Path) -> None:
     write_wide()
-    jobs = {f"{model}, 1,000 columns": [f"--model={model}"] for model in ("lr", "fm", "ffm")}
+    jobs = {f"{model}, 1,000 columns": [f"--model={model}"] for model in ("fm", "ffm")}
     compare(other, {job: [*flags, "--data=wide.csv"] for job, flags in jobs.items()})
 
 

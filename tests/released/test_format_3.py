@@ -1,0 +1,37 @@
+"""A run directory of format 3 keeps working. runs/README.md describes it."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from input_fn.dataset import input_fn
+from input_fn.manifest import Prepared
+
+STORED = Path(__file__).parent / "runs/format-3-ffm-lists"
+
+
+@pytest.fixture
+def run(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "run")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_gives_the_same_scores(predict, run, version):
+    scores = predict(run, run / "rows.csv", f"--model-version={version}")
+    expected = pd.read_csv(run / "rows.csv")[f"expected_{version}"]
+    np.testing.assert_allclose(scores, expected, atol=1e-6)
+
+
+def test_its_ragged_rows_hold_the_ids_that_were_counted():
+    prepared = Prepared.load(STORED / "prepared/1")
+    ((rows, _),) = input_fn(prepared.train, batch_size=1500).as_numpy_iterator()
+    counts = np.bincount(rows["ids"][rows["values"] != 0], minlength=len(prepared.schema.counts))
+    np.testing.assert_array_equal(counts, prepared.schema.counts)
+
+
+def test_it_updates_through_the_gate(ctr, run):
+    result = ctr("update", "--model-dir", run, "--data", run / "rows.csv", "--json").json
+    assert result["gate"]["compared"]["earlier"]["current"]["rows"] == 400
