@@ -164,13 +164,8 @@ class Encoder:
 
         for start in range(0, block.rows, self._rows_at_once):
             run = slice(start, min(start + self._rows_at_once, block.rows))
-            if lengths:
-                yield (
-                    run,
-                    _by_length(result, run, np.sum([own[run] for own in lengths.values()], axis=0)),
-                )
-            else:
-                yield run, result(run)
+            entries = [own[run] for own in lengths.values()]
+            yield run, _by_length(result, run, np.sum(entries, axis=0)) if entries else result(run)
 
     def _distinct_feed(self, distinct: dict[str, Any]) -> tuple[dict[tf.Tensor, Any], dict]:
         """Return the feed, and for each group where its columns' values start, as [C, 1]."""
@@ -284,7 +279,8 @@ def _by_length(result: Callable[[np.ndarray], Any], run: slice, lengths: np.ndar
     """Encode rows of like lengths together, so that a long list pads none of the short ones."""
     classes = np.log2(np.maximum(lengths, _SHORT)).astype(np.int8) // 2
     order = np.argsort(classes, kind="stable")
-    alike = np.split(run.start + order, np.flatnonzero(np.diff(classes[order])) + 1)
+    calls = np.cumsum(lengths[order]) // _CELLS_AT_ONCE  # lists may be far longer than in training
+    alike = np.split(run.start + order, np.flatnonzero(np.diff(classes[order] + calls)) + 1)
     results, back = [result(rows) for rows in alike], np.argsort(order)
     if len(results) == 1:
         return results[0]
