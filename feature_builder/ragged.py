@@ -66,7 +66,7 @@ class Ragged:
 
     def _padded(self, slots: np.ndarray) -> np.ndarray:
         columns = np.full(len(self.padding), -1)
-        columns[slots] = np.arange(slots.size)
+        columns[slots.ravel()] = np.arange(slots.size)
         wanted = np.flatnonzero(columns[self.slots] >= 0)
         rows = np.searchsorted(self.starts, wanted, "right") - 1
         cells = np.tile(self.padding[slots], (len(self), 1)).astype(self.entries.dtype)
