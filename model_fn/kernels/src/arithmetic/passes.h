@@ -86,5 +86,9 @@ inline std::unique_ptr<Worker> make_worker(const Model& model, const Rows& rows)
   if (model.kind == Kind::kPoly2) return make_passes<Poly2>(model, rows);
   if (model.kind == Kind::kMlr) return make_passes<Mlr>(model, rows);
   if (model.kind == Kind::kFfm) return make_ffm_passes(model, rows);
-  return model.width <= kLanes ? make_passes<Fm<1>>(model, rows) : make_passes<Fm<0>>(model, rows);
+  if (model.width <= kLanes) return make_passes<Fm<1>>(model, rows);
+  if (model.width == kLineFloats) {  // the default K
+    return make_passes<Fm<kLineFloats / kLanes>>(model, rows);
+  }
+  return make_passes<Fm<0>>(model, rows);
 }
