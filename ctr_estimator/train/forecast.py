@@ -8,10 +8,13 @@ import math
 
 from ctr_estimator.config import Config, Metric
 from ctr_estimator.run.state import Progress
+from model_fn.settings import Settings
 
 _FEWEST_EPOCHS = 3  # before that, curves often cross
 _RECENT = 0.8  # the pace is taken since this share of the epochs so far
 _CLEARLY_BEHIND = 1e-3
+_RATES = ("learning_rate", "linear_rate")
+_PENALTIES = ("l2", "linear_l2", "leaf_l2_ratio")
 
 
 def cannot_reach(curve: Progress, target: float, config: Config) -> bool:
@@ -32,6 +35,12 @@ def stays_behind(curve: Progress, leader: Progress, config: Config) -> bool:
     )
     margin = _CLEARLY_BEHIND * _best_by(leader, curve.done, config.metric)
     return _forecast(then, now, since, curve.done, config.epochs) > margin
+
+
+def starts_slower(settings: Settings, leader: Settings) -> bool:
+    """At a lower rate or with a heavier penalty, a curve trails at first even if it ends ahead."""
+    is_lower = any(getattr(settings, key) < getattr(leader, key) for key in _RATES)
+    return is_lower or any(getattr(settings, key) > getattr(leader, key) for key in _PENALTIES)
 
 
 def _recent_start(curve: Progress) -> float | None:

@@ -18,7 +18,7 @@ from ctr_estimator.memory import cells_per_row, fits_in_memory
 from ctr_estimator.run.state import Metrics, Progress, Trial, shortfall
 from ctr_estimator.train.defaults import LARGE_LOG, has_kernel
 from ctr_estimator.train.epochs import Diverged, EpochHook, has_stalled, remaining_batches
-from ctr_estimator.train.forecast import cannot_reach, stays_behind
+from ctr_estimator.train.forecast import cannot_reach, starts_slower, stays_behind
 from feature_builder.search import Changes, Search
 from input_fn.manifest import Prepared
 from input_fn.records import Records
@@ -33,7 +33,6 @@ _FEWEST_TO_JUDGE_BY = 50  # validation clicks; on fewer, the search would follow
 _CLEAR_GAIN = 3e-4  # a smaller relative fall in NE, or in another metric's shortfall, is noise
 _NARROW_GAIN = 1e-3
 _MUCH_DEARER = 1.5
-_RATES = ("learning_rate", "linear_rate", "dense_rate")
 
 
 class _Tried(NamedTuple):
@@ -118,11 +117,12 @@ def search_settings(
     def has_lost(settings: Settings, curve: Progress) -> bool:
         if not search.results or not (leader := search.best).valid:
             return False
+        if model.spec.dense_weights(model.layout, settings):
+            return False  # a network's curve can stay level for a while, and then fall again
         target = to_beat(leader, _CLEAR_GAIN)
         if min(curve.shortfalls(config.metric)) < target:
             return False
-        # At a lower rate, a curve trails at first even if it ends ahead.
-        is_slower = any(getattr(settings, key) < getattr(leader.settings, key) for key in _RATES)
+        is_slower = starts_slower(settings, leader.settings)
         is_behind = not is_slower and stays_behind(curve, leader.curve, config)
         return is_behind or cannot_reach(curve, target, config)
 

@@ -7,14 +7,17 @@ import re
 import pytest
 
 from ctr_estimator.config import make_config
+from ctr_estimator.console import Console
+from ctr_estimator.estimator import Model
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.run.state import Epoch, Progress
 from ctr_estimator.train import search
 from ctr_estimator.train.defaults import default_settings
-from ctr_estimator.train.forecast import cannot_reach, stays_behind
+from ctr_estimator.train.forecast import cannot_reach, starts_slower, stays_behind
 from feature_builder.search import Search
 from input_fn import records
 from input_fn.manifest import Prepared
+from model_fn.settings import Settings
 
 
 def test_a_sample_chooses_the_settings_for_the_whole_log(ctr, small_log, tmp_path, monkeypatch):
@@ -72,6 +75,38 @@ def test_a_trial_is_given_up_if_it_trails_without_catching_up():
     assert first_epoch_at_which(is_lost, [ne + 0.005 for ne in leader]) == 3
     assert first_epoch_at_which(is_lost, [ne + 0.0001 for ne in leader]) is None
     assert first_epoch_at_which(is_lost, [0.93 - 0.016 * n for n in range(10)]) is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_slower"),
+    [
+        ({"learning_rate": 0.1}, True),
+        ({"l2": 6.25}, True),
+        ({"linear_l2": 2}, True),
+        ({"learning_rate": 0.4}, False),
+        ({"l2": 1}, False),
+        ({"factor_dim": 8}, False),
+    ],
+)
+def test_a_lower_rate_or_a_heavier_penalty_may_trail_at_first(changes, is_slower):
+    leader = {"learning_rate": 0.2, "l2": 2.5, "linear_l2": 0.5}
+    assert starts_slower(Settings(**leader | changes), Settings(**leader)) is is_slower
+
+
+@pytest.mark.parametrize(("model", "gives_up"), [("fm", True), ("fwfm", False)])
+def test_only_a_model_without_a_network_gives_up_trials(typed_run, monkeypatch, model, gives_up):
+    verdicts = []
+
+    def learning_curve(self, candidate, give_up):
+        verdicts.append(give_up(curve(0.9, 0.9, 0.9)))
+        return curve(0.8)
+
+    monkeypatch.setattr(search.Trials, "learning_curve", learning_curve)
+    prepared = Prepared.load(next(typed_run.folder.glob("prepared/*")))
+    config = make_config({"model": model})
+    settings = default_settings(config, prepared.schema.layout(), prepared.train.rows)
+    search.search_settings(Model(model, prepared.schema, settings), prepared, config, Console())
+    assert set(verdicts[1:]) == {gives_up}
 
 
 def test_a_climb_keeps_its_last_step_and_goes_no_further():
