@@ -2,7 +2,7 @@
 
 python benchmarks/deep.py BEAUTY_DIR PEER_PYTHON
 
-PEER_PYTHON is the Python of an environment that has deepctr-torch, pandas and pyarrow.
+PEER_PYTHON is the Python of an environment that has deepctr-torch, packaging, pandas and pyarrow.
 """
 
 import argparse
