@@ -57,8 +57,7 @@ class Ragged:
         if isinstance(which, slice) and which.step is None and len(starts):
             places = slice(starts[0], starts[-1] + lengths[-1])
         else:
-            moves = starts - (np.cumsum(lengths) - lengths)
-            places = np.arange(lengths.sum()) + np.repeat(moves, lengths)
+            places = spans(starts, lengths)
         return Ragged(self.entries[places], self.slots[places], lengths, self.padding)
 
     def __array__(self, dtype: Any = None) -> np.ndarray:
@@ -72,6 +71,13 @@ class Ragged:
         cells = np.tile(self.padding[slots], (len(self), 1)).astype(self.entries.dtype)
         cells[rows, columns[self.slots[wanted]]] = self.entries[wanted]
         return cells.reshape(len(self), *slots.shape)
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Return the positions of the rows that begin at `starts`, one row after another."""
+    places = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    places += np.arange(len(places))
+    return places
 
 
 def concatenated(parts: Sequence[Any]) -> Any:

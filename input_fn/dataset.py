@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from feature_builder.ragged import Ragged
+from feature_builder.ragged import Ragged, spans
 from input_fn.dropout import Dropout
 from input_fn.records import BY_SLOT, Records, dtype_of
 
@@ -62,6 +62,8 @@ def input_fn(
 
         places = order(len(records.files), key) if shuffle else tf.range(len(records.files))
         shards = tf.data.Dataset.from_tensor_slices(places).flat_map(read_shard)
+        if records.padding:  # reading and mixing then take about as long as each other
+            shards = shards.prefetch(1)
         mixed = shards.enumerate().map(mix).prefetch(1)
         if records.padding:
             return _ragged_batches(mixed, batch_size, records.rows)
@@ -121,13 +123,21 @@ def _with_dropout(rows: Tensors, dropout: Dropout, key: tf.Tensor, records: Reco
 
 
 def _gathered(rows: Tensors, places: tf.Tensor) -> Tensors:
-    entries = places
-    if "lengths" in rows:
-        starts = _starts(rows)
-        firsts, ends = tf.gather(starts, places), tf.gather(starts, places + 1)
-        entries = tf.raw_ops.RaggedRange(starts=firsts, limits=ends, deltas=1).rt_dense_values
-    return {
-        name: tf.gather(x, entries if name in _BY_ENTRY else places) for name, x in rows.items()
+    gathered = {name: tf.gather(x, places) for name, x in rows.items() if name not in _BY_ENTRY}
+    if "lengths" not in rows:
+        return gathered | {name: tf.gather(rows[name], places) for name in BY_SLOT if name in rows}
+
+    def take(starts: np.ndarray, lengths: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
+        entries = spans(starts, lengths)
+        return [array.take(entries) for array in arrays]
+
+    # NumPy moves single numbers several times as fast as `tf.gather` does.
+    arrays, starts = [rows[name] for name in _BY_ENTRY], tf.gather(_starts(rows), places)
+    taken = tf.numpy_function(
+        take, [starts, gathered["lengths"], *arrays], [x.dtype for x in arrays], stateful=False
+    )
+    return gathered | {
+        name: tf.ensure_shape(x, [None]) for name, x in zip(_BY_ENTRY, taken, strict=True)
     }
 
 

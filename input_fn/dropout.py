@@ -83,11 +83,16 @@ class Dropout:
             replaced, own, lost = ids.copy(), ids[:, self.slots], self.patterns[patterns]
             replaced[:, self.slots] = self._replaced(own, slice(None), lost, random)
             return replaced
-        place_of_slot = np.full(ids.shape[1], -1)
+        width = ids.shape[1]
+        place_of_slot = np.full(width, -1)
         place_of_slot[self.slots] = np.arange(len(self.slots))
-        exposed = np.flatnonzero(place_of_slot[ids.slots] >= 0)
+        # Besides the lost entries, those with a choice of stand-ins: each draws one, as if padded.
+        is_exposed = np.zeros((len(self.patterns), width), bool)
+        is_exposed[:, self.slots] = self.patterns | (np.diff(self.runs, axis=0) > 1)
+        cells = ids.each_entry((patterns * width).astype(np.int32)) + ids.slots
+        exposed = np.flatnonzero(is_exposed.take(cells))
         entries, places = ids.entries.copy(), place_of_slot[ids.slots[exposed]]
-        lost = self.patterns[ids.each_entry(patterns)[exposed], places]
+        lost = self.patterns[cells[exposed] // width, places]
         entries[exposed] = self._replaced(entries[exposed], places, lost, random)
         return ids.holding(entries)
 
@@ -101,7 +106,7 @@ class Dropout:
         """`places` are those of the ids' slots, among the A."""
         if self.spared:
             lost = lost & ~np.isin(ids, self.spared)
-        starts, ends = self.runs[:, places]
+        starts, ends = self.runs[0][places], self.runs[1][places]
         chosen = starts if (ends - starts == 1).all() else random.integers(starts, ends, ids.shape)
         return np.where(lost & (ids != self.missing[places]), self.stand_ins[chosen], ids)
 
