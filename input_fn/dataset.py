@@ -123,9 +123,9 @@ def _with_dropout(rows: Tensors, dropout: Dropout, key: tf.Tensor, records: Reco
 
 
 def _gathered(rows: Tensors, places: tf.Tensor) -> Tensors:
-    gathered = {name: tf.gather(x, places) for name, x in rows.items() if name not in _BY_ENTRY}
     if "lengths" not in rows:
-        return gathered | {name: tf.gather(rows[name], places) for name in BY_SLOT if name in rows}
+        return {name: tf.gather(x, places) for name, x in rows.items()}
+    gathered = {name: tf.gather(x, places) for name, x in rows.items() if name not in _BY_ENTRY}
 
     def take(starts: np.ndarray, lengths: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
         entries = spans(starts, lengths)
