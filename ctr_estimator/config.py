@@ -322,6 +322,12 @@ class Config(Preparing, Publishing, frozen=True):
     model_dir: Text | None = _option("paths", "The run directory. By default, runs/<model>.")
     test: Paths = _option("paths", "Test log, scored once by the best model.", ())
     epochs: int = _option("length", "The most epochs.", 40, ge=1)
+    time_limit: Duration | None = _option(
+        "length",
+        "End by then, with the best model so far. Such as 90s or 1h.",
+        inherit="no",
+        single_run=True,
+    )
     early_stop: bool = _option("model", "Stop when the validation metric no longer improves.", True)
     metric: Annotated[Metric, _AnyCase] = _option(
         "model", "What chooses the epoch and the settings.", "ne"
@@ -403,6 +409,8 @@ class Config(Preparing, Publishing, frozen=True):
             raise ValueError("training cannot read standard input (-). Save the log to a file")
         if not self.spec.trees and (self.forest or self.leaves_only or self.lightgbm):
             raise ValueError(f"{self.model} has no trees for --forest, --leaves-only or [lightgbm]")
+        if self.spec.is_blend and self.leaves_only:
+            raise ValueError(f"{self.model} makes no fields of leaves, so takes no --leaves-only")
         if self.spec.needs_history and not self.histories:
             raise ValueError(
                 f"{self.model} attends to a history, and needs one, as in "
@@ -426,6 +434,10 @@ class Config(Preparing, Publishing, frozen=True):
     @property
     def spec(self) -> ModelSpec:
         return spec_of(self.model)
+
+    def of_member(self, member: str) -> "Config":
+        """Return the options as one member takes them. With no name, they are the run's own."""
+        return self.model_copy(update={"model": member}) if member else self
 
     @property
     def histories(self) -> dict[str, str]:

@@ -15,7 +15,7 @@ from feature_builder.layout import Layout
 from feature_builder.ops.tensorflow import session_config
 from feature_builder.schema import Schema
 from model_fn.core.metrics import entropy
-from model_fn.registry import ModelSpec, spec_of
+from model_fn.registry import BLEND, ModelSpec, spec_of
 from model_fn.settings import Settings
 
 _CELLS_AT_ONCE = 4_000_000
@@ -29,9 +29,30 @@ class Model:
     settings: Settings
     is_measured: bool = True  # or its graphs have no metrics and no histograms
 
+    @classmethod
+    def of_members(cls, name: str, schema: Schema, members: dict[str, Settings]) -> Self:
+        first, fused = next(iter(members.values())), any(own.fused for own in members.values())
+        shared = first.model_dump(include={"negative_rate", "seed", "threads"})
+        return cls(
+            name, schema, Settings(members=members, fused=fused, **shared)
+        ).without_unused_trees()
+
+    def without_unused_trees(self) -> Self:
+        """Once the trees are dropped from a blend, no request has to walk them."""
+        if not self.members or any(member.spec.trees for member in self.members.values()):
+            return self
+        return dataclasses.replace(self, schema=dataclasses.replace(self.schema, forest=None))
+
     @cached_property
     def spec(self) -> ModelSpec:
-        return spec_of(self.name)
+        return BLEND if self.settings.members else spec_of(self.name)
+
+    @cached_property
+    def members(self) -> dict[str, "Model"]:
+        return {
+            name: dataclasses.replace(self, name=name, settings=self.settings.member(name))
+            for name in self.settings.members
+        }
 
     @cached_property
     def layout(self) -> Layout:
@@ -57,6 +78,8 @@ class Model:
     @property
     def rows_at_once(self) -> int:
         """The most rows to score in one call."""
+        if self.members:
+            return min(member.rows_at_once for member in self.members.values())
         cells = cells_per_row(self.spec, self.layout, self.settings)
         return max(min(_CELLS_AT_ONCE // cells, _ROWS_AT_ONCE), 1)
 

@@ -58,6 +58,11 @@ class EncodedBatch(dict[str, Any]):
         """Return each row's log loss, times its weight."""
         return self["weights"] * np.logaddexp(0, logits) - self.clicks * logits
 
+    def gain(self, before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
+        """Take two models' `weighted_losses` to the fall in their sum, and its standard error."""
+        gains, rows_a_line = before - after, max(self["weights"].mean(), 1)
+        return float(gains.sum()), float(np.sqrt(gains @ gains / rows_a_line))
+
     @property
     def scarcer_outcome(self) -> float:
         """The clicks or the non-clicks, whichever are fewer: how much the rows can tell."""

@@ -160,6 +160,12 @@ class Forest:
     # By field, the local ids that no longer stand for the values on which the trees grew.
     forgotten: Mapping[str, np.ndarray] = field(default_factory=dict)
 
+    @property
+    def nbytes(self) -> int:
+        nodes = [getattr(self.trees, each.name) for each in fields(Trees)]
+        keys = [each.keys for each in combinations_of(self.inputs)]
+        return sum(array.nbytes for array in (*nodes, *keys, *(i.table for i in self.inputs)))
+
     def forgetting(self, local_ids: Mapping[str, np.ndarray]) -> Self:
         more = {
             name: np.union1d(self.forgotten.get(name, ids), ids)

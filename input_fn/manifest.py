@@ -36,6 +36,8 @@ class Manifest(BaseModel, frozen=True):
 
 
 class Prepared:
+    seconds_for_trees = 0.0  # if this process has grown them
+
     def __init__(
         self, schema: Schema, manifest: Manifest, folder: Path, dropout: Dropout | None = None
     ) -> None:

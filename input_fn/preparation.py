@@ -5,6 +5,7 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from feature_builder.deadline import NO_DEADLINE, Deadline
 from feature_builder.errors import Disagreement, InputError
 from feature_builder.inference.extend import with_rare_values
 from feature_builder.inference.infer import Inferred, infer_schema
@@ -36,6 +37,7 @@ class Preparation:
     on_rows: OnRows = lambda rows: None
     earlier: Profile | None = None  # for an update: that of the logs before this one
     partitions: Partitions | None = None  # by default this process reads the whole split
+    deadline: Deadline = NO_DEADLINE  # of all training. The passes over the log cannot heed it
 
     def run(self) -> Prepared:
         counted = self.count()

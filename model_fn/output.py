@@ -1,6 +1,6 @@
 """The last steps from the learned logit to the served one. Nothing here imports TensorFlow."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,11 +9,11 @@ from pydantic import BaseModel
 Logits = Any  # [B], as a NumPy array or a tensor
 
 
-class Output(BaseModel, frozen=True):
+class Output(BaseModel, frozen=True, extra="forbid"):
     """Fitted on validation rows."""
 
-    model_weight: float = 1.0
-    margin_weight: float = 0.0  # of the trees' own logit
+    # Of the logits that are blended: the model's own, its trees' "margin", or its members'.
+    weights: dict[str, float] = {"learned": 1.0}
     shift: float = 0.0
     unseen_shifts: tuple[tuple[int, int, float], ...] = ()  # (slot, its unseen id, the shift)
     # Calibration: a rising line through these (logit, calibrated logit), of slope 1 beyond them.
@@ -31,8 +31,7 @@ class Output(BaseModel, frozen=True):
 
     def parts(
         self,
-        learned: Logits,
-        margin: Logits | None,
+        logits: Mapping[str, Logits],
         holds: Callable[[int, int], Logits],
         sampling_shift: float,
         interpolate: Callable[..., Logits] = np.interp,
@@ -41,9 +40,7 @@ class Output(BaseModel, frozen=True):
 
         `holds(slot, id)` is 1 for the rows that have the id in that slot, and 0 for the others.
         """
-        parts = {"model": self.model_weight * learned}
-        if self.margin_weight and margin is not None:
-            parts["trees"] = self.margin_weight * margin
+        parts = {name: weight * logits[name] for name, weight in self.weights.items()}
         if self.shift:
             parts["shift"] = self.shift
         if sampling_shift:

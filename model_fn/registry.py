@@ -82,6 +82,10 @@ class ModelSpec:
         if unknown := {*self.defaults, *searched} - Settings.model_fields.keys():
             raise ValueError(f'"{unknown.pop()}" is no field of Settings')
 
+    @property
+    def is_blend(self) -> bool:
+        return self == BLEND
+
     def runs_in_kernel(self, settings: Settings) -> bool:
         """If so, one call takes many steps, and makes no tensor of embeddings."""
         return settings.fused and self.kernel is not None
@@ -179,6 +183,9 @@ _FWFM = replace(
     field_weights="model_fn.fwfm:field_weights",
 )
 
+# It learns nothing itself. `ctr_estimator.ensemble.members` chooses the models that do.
+BLEND = ModelSpec(model_fn="model_fn.blend:model_fn", trees=True, fused_lookups=True)
+
 BUILT_IN = {
     "lr": _LR,
     "poly2": ModelSpec(
@@ -227,6 +234,7 @@ BUILT_IN = {
     "deepfm": _DEEPFM,
     "dcn": replace(_DEEPFM, model_fn="model_fn.dcn:model_fn", dense_weights=_dcn_weights),
     "din": replace(_DEEPFM, model_fn="model_fn.din:model_fn", stock_cost=32, needs_history=True),
+    "auto": BLEND,
 }
 DEFAULT_MODEL = "ffm"
 DEFAULT_WITHOUT_FIELDS = "fm"

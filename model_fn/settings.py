@@ -49,10 +49,16 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
 
     negative_rate: float = 1.0  # the fraction of non-clicks in the training input
     output: Output = Output()
+    members: dict[str, "Settings"] = {}  # by model, if this one is their blend
 
     seed: int = 0
     threads: int = 1
     fused: bool = False  # use the C++ ops, where the model and optimizer have them
+
+    def member(self, name: str) -> "Settings":
+        """Return a member's settings, for the machine that these are for."""
+        own = self.members[name]
+        return own.model_copy(update={"threads": self.threads, "fused": self.fused and own.fused})
 
     @property
     def sampling_shift(self) -> float:

@@ -142,7 +142,7 @@ class Fitted:
         if folder.resolve() != self.run.path.resolve() or not (found := self._find()):
             return False
         state = found[0].state
-        return state.progress == self.run.state.progress and not state.was_updated
+        return state.curves == self.run.state.curves and not state.was_updated
 
     @cached_property
     def _scorer(self) -> Scorer:

@@ -3,12 +3,16 @@
 import os
 import shlex
 import sys
+import time
 from typing import Any
+
+import psutil
 
 from ctr_estimator import cluster
 from ctr_estimator.cli.options import Invocation, command
 from ctr_estimator.config import Config
 from ctr_estimator.run.directory import RunDir
+from ctr_estimator.run.members import members_table
 from ctr_estimator.system import runtime
 from ctr_estimator.system.console import Console
 
@@ -25,7 +29,8 @@ def train(call: Invocation) -> None:
 
         if has_kernel(config) and config.kernel != "stock":
             runtime.leave_out_onednn()
-        summary = train_alone(config, call.console, overwrite=call.overwrite)
+        spent = time.time() - psutil.Process().create_time()
+        summary = train_alone(config, call.console, overwrite=call.overwrite, seconds_spent=spent)
     if summary:
         log = (*config.test, *config.data, str(config.directory / "synthetic/test.csv"))[0]
         call.report(summary, lambda: _show_run(call.console, summary, str(config.directory), log))
@@ -51,6 +56,8 @@ def prepare(call: Invocation) -> None:
 
 
 def _show_run(console: Console, summary: dict[str, Any], folder: str, log: str) -> None:
+    if "members" in summary:
+        members_table(summary["members"]).show(console)
     console.say()
     label = "synthetic " if "synthetic" in summary else ""
     console.metrics({label + part: summary[part] for part in ("valid", "test") if summary[part]})

@@ -7,6 +7,7 @@ from ctr_estimator.cluster.heartbeats import ChiefHeartbeats, MemberHeartbeats
 from ctr_estimator.cluster.tasks import Cluster
 from ctr_estimator.config import Config
 from ctr_estimator.system.console import Console
+from feature_builder.errors import InputError
 
 
 def train(
@@ -15,6 +16,9 @@ def train(
     """Play this process's role to the end of the run. The chief alone returns a summary."""
     from ctr_estimator.run.placement import check_outside  # which imports Arrow
 
+    if config.spec.is_blend or config.time_limit:
+        option = "--time-limit" if config.time_limit else f"--model {config.model}"
+        raise InputError(f"{option} works on one machine only. Leave it out, or unset TF_CONFIG.")
     check_outside(config.directory, [*config.data, *config.valid, *config.test])
     # Estimator reads it too, and would place ops on a job "master" that no server has.
     os.environ["TF_CONFIG"] = cluster.tf_config()

@@ -27,7 +27,7 @@ from ctr_estimator.run import files
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.system.console import Console
 from ctr_estimator.system.signals import interrupt
-from ctr_estimator.train import pipeline
+from ctr_estimator.train import one_model, pipeline
 from ctr_estimator.train.checkpoints import Recorder, summary_steps
 from ctr_estimator.train.epochs import Context, EpochHook
 from feature_builder.errors import InputError
@@ -40,7 +40,7 @@ def lead(
 ) -> pipeline.Summary:
     cluster = heartbeats.cluster
     list_files([*config.data, *config.valid, *config.test])
-    fused = pipeline.use_kernel(config, console)
+    fused = one_model.use_kernel(config, console)
     if config.onnx:
         onnx.check_options(config)
     # The parameter servers write their own parts of a checkpoint, from any working directory.
@@ -52,14 +52,15 @@ def lead(
             _form_cluster(heartbeats, console)
         trainers, servers = len(cluster.trainers), len(cluster.servers)
         prepared = prepare_run(run, config, console, overwrite=overwrite, trainers=trainers)
-        model = pipeline.choose_settings(run, prepared, console, fused=fused, machines=servers)
-        if pipeline.resume(run, model, prepared, console):
+        model = one_model.choose_settings(run, prepared, console, fused=fused, machines=servers)
+        if one_model.resume(run, model, prepared, console):
             if not is_new:
                 _form_cluster(heartbeats, console)
             run.commit()  # the workers read the settings there
             _train_epochs(run, model, prepared, heartbeats, console)
         if not overwrite:  # with which a restarted chief would train again, and need them
             heartbeats.dismiss("worker")
+        one_model.show_ending(run, prepared, console)
         return pipeline.finish(run, model, prepared, console)
 
 
@@ -197,7 +198,7 @@ class _ChiefHook(TrainerHook):
         validator = ClusterValidator(
             heartbeats, self.busy, recorder.run, self._notice_restarts, console
         )
-        finished = functools.partial(pipeline.is_finished, progress, config, prepared.train.rows)
+        finished = functools.partial(one_model.is_finished, progress, config, prepared.train.rows)
         servers = len(cluster.servers)
         self._epochs = _ClusterEpochHook(
             validator, model, prepared, progress, config.metric, finished, recorder, servers

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 # Trees take more features at little cost. Each field slows a model that has pairs of them.
 _TREE_FEATURES, _FIELDS = 32, 8
 _MOST_COLUMNS = 32
+_TIME_TO_CHOOSE = 0.15  # of what is left of a limit
 _FEW_BINS = 18  # a number with so few may well be a code
 _FIRST_VALID_ROW = 1 << 40  # so that the two logs' rows have numbers of their own
 
@@ -173,7 +174,8 @@ def _choose(
     partitions = steps.partitions or Partitions([steps.split])
     with scratch_in(steps.folder) as scratch, console.progress("choosing counters") as advance:
         rows = sample_log(partitions, schema, counters, columns, steps.seed, scratch, advance)
-        trials = Trials(rows, counters, steps.seed, steps.threads)
+        deadline = steps.deadline.after_fraction(_TIME_TO_CHOOSE)
+        trials = Trials(rows, counters, steps.seed, steps.threads, deadline)
         most = _TREE_FEATURES if config.spec.trees else _FIELDS
         if keys:
             return trials.of_keys(keys, most)

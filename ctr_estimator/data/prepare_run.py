@@ -5,6 +5,7 @@ Nothing here imports TensorFlow before the encoding, so that its import can over
 
 import dataclasses
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -22,6 +23,7 @@ from ctr_estimator.run.state import State, whole_if_near
 from ctr_estimator.system import runtime
 from ctr_estimator.system.console import Console
 from ctr_estimator.system.memory import check_memory
+from feature_builder.deadline import NO_DEADLINE, Deadline
 from feature_builder.errors import InputError
 from feature_builder.inference.extend import counting_options
 from feature_builder.inference.infer import COLUMN_HEADINGS, Inferred
@@ -45,6 +47,9 @@ if TYPE_CHECKING:
 
 _Hashes = dict[str, list[tuple[str, str]]]
 
+# Of what is left of a time limit, by whether weights are to be learned afterwards.
+_TIME_FOR_TREES = {False: 0.7, True: 0.35}
+
 
 def with_paths(run: RunDir, config: Config) -> Config:
     """Return a config that names its logs: without --data, the synthetic ones in the run."""
@@ -62,6 +67,7 @@ def prepare_run(
     overwrite: bool = False,
     like: Path | None = None,
     trainers: int = 1,
+    deadline: Deadline = NO_DEADLINE,
 ) -> Prepared:
     """Make `config` the run's own. The prepared data of the run in `like` is reused, if it fits.
 
@@ -91,6 +97,7 @@ def prepare_run(
             prepared, learned = Prepared.load(folder, load_schema(reused)), other.state.learned
         else:
             steps = _preparation(located, data_format, folder, trainers, source, console)
+            steps = dataclasses.replace(steps, deadline=deadline)
             with _partitioned(steps, workers, console) as steps:
                 prepared = _prepare(steps, located, data_format, source, console)
             learned = learned_files(located.data, hashes["data"])
@@ -156,8 +163,8 @@ def _resume(run: RunDir, config: Config, hashes: _Hashes, folder: Path) -> Prepa
             "pass --overwrite to start again in this one."
         )
     has_changed = config.model_dump() != run.state.config.model_dump()  # which leaves out --dask
-    if has_changed and not run.state.progress.latest and not run.current:
-        run.state.settings = None
+    if has_changed and not run.state.has_checkpoint and not run.current:
+        run.state.settings, run.state.members = None, {}
     run.state.config = config
     run.state.keep_versions = config.keep_versions or run.state.keep_versions
     run.commit()
@@ -255,12 +262,14 @@ def _encode(
     steps: Preparation, inferred: Inferred, totals: Totals, config: Config, console: Console
 ) -> Prepared:
     """Grow any trees, and write the rows."""
+    started = time.perf_counter()
     if config.spec.trees:
         from ctr_estimator.data.trees import with_trees
 
+        time_for_trees = _TIME_FOR_TREES[config.spec.has_weights]
         schema = with_trees(
             inferred.schema,
-            steps,
+            dataclasses.replace(steps, deadline=steps.deadline.after_fraction(time_for_trees)),
             console,
             lightgbm=config.lightgbm,
             stacked=config.spec.leaf_trees,
@@ -270,8 +279,11 @@ def _encode(
         )
         _check_least_memory(config, schema, steps.readers)
         inferred = dataclasses.replace(inferred, schema=schema)
+    seconds_for_trees = time.perf_counter() - started
     with console.progress("encoding") as advance:
-        return dataclasses.replace(steps, on_rows=advance).write(inferred, totals)
+        prepared = dataclasses.replace(steps, on_rows=advance).write(inferred, totals)
+    prepared.seconds_for_trees = seconds_for_trees
+    return prepared
 
 
 def _check_groups(config: Config, totals: Totals) -> None:

@@ -47,7 +47,15 @@ def with_trees(
     leaves_only = bool(stacked) and leaves_only
     with console.progress("growing trees") as advance:
         shared = {"seed": steps.seed, "num_threads": steps.threads}
-        grower = Grower(sample, given, shared, forest, not leaves_only, advance)
+        grower = Grower(
+            sample,
+            given,
+            shared,
+            forest,
+            use_labels=not leaves_only,
+            on_start=lambda recipe: advance(sample.train.size, f"growing trees: {recipe}"),
+            deadline=steps.deadline,
+        )
         grown, trials = best_trees(grower, with_trials)
         boosters = {"lightgbm.txt": grown.booster}
         if stacked and not leaves_only:

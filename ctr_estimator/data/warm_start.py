@@ -17,11 +17,16 @@ from input_fn.prepare.count import Counted
 _TRACE = 1e-6  # the count of an id that only the earlier run has met: known, but of no weight
 
 
-def warm_start_source(run: RunDir) -> Version | None:
-    """Return the very version whose vocabularies the run's data was prepared with."""
+def warm_start_source(run: RunDir, member: str = "") -> Version | None:
+    """Return the very version whose vocabularies the run's data was prepared with.
+
+    A member that it had dropped has no source, and starts anew.
+    """
     if not run.state.config.warm_start:
         return None
-    return Version.of(RunDir.open(Path(run.state.config.warm_start)), run.state.warm_start_version)
+    other = RunDir.open(Path(run.state.config.warm_start))
+    version = Version.of(other, run.state.warm_start_version)
+    return version.members.get(member) if member else version
 
 
 @dataclasses.dataclass(frozen=True)

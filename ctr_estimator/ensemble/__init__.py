@@ -1,1 +1,1 @@
-"""What is fitted on a model's validation logits: the blend and the calibration."""
+"""A model's members, and what is fitted on their validation logits: blend and calibration."""

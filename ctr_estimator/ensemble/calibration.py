@@ -1,4 +1,4 @@
-"""Fit the last steps of the logit on held-out rows: the blend with trees, and calibration.
+"""Fit the last steps of the logit on held-out rows: the blend, and calibration.
 
 Each step takes scored rows, whose `learned` logit is on the scale of the training rows.
 """
@@ -11,6 +11,7 @@ import scipy  # which loads `optimize` only if it is used
 from scipy.special import expit, logit
 
 from ctr_estimator.config import Config
+from ctr_estimator.ensemble.blend import balancing_shift, blended, evidence
 from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.scorer import Scorer
 from ctr_estimator.system.console import Console
@@ -25,7 +26,6 @@ FEWEST_FOR_ISOTONIC = 200
 _CLICKS_A_BIN = 50
 _MOST_BINS = 200
 _FEWEST_TO_LEVEL_ON = 30  # clicks, and non-clicks a hundred times over
-_BLEND_PRIOR = 8.0  # in units of summed log loss: a few clicks must not decide the weights
 # Standard deviations, in logits: of a lasting change in the click rate, and of one day's own.
 _LASTING, _PASSING = 0.1, 0.04
 _LARGEST_MOVE = 0.2  # a wider gap is no drift, and earns a warning instead
@@ -40,18 +40,19 @@ def with_fitted_output(version: Version, prepared: Prepared, console: Console) -
 
 def _fit_output(version: Version, prepared: Prepared, console: Console) -> Output:
     config, totals = version.run.state.config, prepared.manifest.totals
-    stacked = config.spec.leaf_trees is not None and not config.leaves_only
+    names = blended_logits(version)
     # Either way, the validation rows are later than the training rows.
     has_counters = bool(version.model.schema.counters)
     is_later = has_counters or any(field.turnover for field in version.profile.values())
-    if not (stacked or is_later or config.calibrate or config.forest or prepared.spare.rows):
-        return Output()
+    needs_rows = is_later or config.calibrate or config.forest or prepared.spare.rows
+    if len(names) == 1 and not needs_rows:
+        return Output(weights={names[0]: 1.0})
     scorer, shift = Scorer(version), version.model.settings.sampling_shift
     unseen_ids = unseen_ids_of(version)
-    rows = _score(scorer, prepared.valid, with_margin=stacked, with_ids=bool(unseen_ids))
-    output = blended(rows, shift)
+    rows = scored_sample(scorer, prepared.valid, with_ids=bool(unseen_ids))
+    output = blended(rows, names, shift)
     if prepared.spare.rows and totals.train_clicks:
-        spare = _score(scorer, prepared.spare, with_margin=stacked)
+        spare = scored_sample(scorer, prepared.spare)
         output = _levelled(output, rows, spare, shift, totals.train_clicks / totals.train_rows)
     if not (scarcer := rows.scarcer_outcome):
         if config.calibrate:
@@ -74,6 +75,12 @@ def _fit_output(version: Version, prepared: Prepared, console: Console) -> Outpu
     return output
 
 
+def blended_logits(version: Version) -> list[str]:
+    """Return the names of the logits that make up the served one."""
+    is_stacked = version.model.spec.leaf_trees and not version.run.state.config.leaves_only
+    return list(version.model.members) or (["learned", "margin"] if is_stacked else ["learned"])
+
+
 def calibration_method(config: Config, rows: EncodedBatch) -> str | None:
     """A random forest needs one, as LightGBM takes only one Newton step in each of its leaves."""
     if config.calibrate or not config.forest:
@@ -93,29 +100,16 @@ def unseen_ids_of(version: Version) -> dict[int, int]:
     }
 
 
-def _score(
-    scorer: Scorer, records: Records, with_margin: bool, with_ids: bool = False
-) -> EncodedBatch:
+def scored_sample(scorer: Scorer, records: Records, with_ids: bool = False) -> EncodedBatch:
+    """Return as many rows as are worth fitting on, with their logits."""
     most = min(_ROWS_TO_FIT_ON, _IDS_TO_FIT_ON // (scorer.model.layout.entries if with_ids else 1))
     sample = records.partition(0, math.ceil(records.rows / most))
-    names = ["learned", "labels", "weights", *(["margin"] if with_margin else [])]
+    names = ["learned", "labels", "weights", *blended_logits(scorer.version)]
     return EncodedBatch.joined(
         {name: rows[name].astype(float) for name in names}
         | ({"ids": rows["ids"]} if with_ids else {})
         for rows in scorer.scored(sample.batches())
     )
-
-
-def blended(rows: EncodedBatch, sampling_shift: float, earlier: Output | None = None) -> Output:
-    """Weigh the model against its trees, if it has any. Few rows stay near an `earlier` blend."""
-    if "margin" not in rows:
-        return Output()
-    parts = np.stack([rows["learned"], rows["margin"]], axis=1) + sampling_shift
-    prior = [earlier.model_weight, earlier.margin_weight] if earlier else [0.5, 0.5]
-    blend, shift = _blend(parts, rows, np.array(prior))
-    # The head undoes the down-sampling once, after the blend.
-    shift += (blend.sum() - 1) * sampling_shift
-    return Output(model_weight=blend[0], margin_weight=blend[1], shift=shift)
 
 
 def _levelled(
@@ -165,7 +159,7 @@ def with_unseen_shifts(
     is_unseen = rows["ids"][:, list(unseen_ids)] == list(unseen_ids.values())
     inputs = np.column_stack([is_unseen, np.ones(len(logits))])
     prior = np.append(np.full(len(unseen_ids), _NOVELTY**-2), 0)
-    weights = _evidence(rows)
+    weights = evidence(rows)
 
     def loss(x: np.ndarray) -> tuple[float, np.ndarray]:
         z = logits + inputs @ x
@@ -205,42 +199,11 @@ def trust_in(gap: float, rows: EncodedBatch, may_jump: bool = False) -> float:
 
 def served_logits(rows: EncodedBatch, output: Output, sampling_shift: float) -> np.ndarray:
     parts = output.parts(
-        rows["learned"],
-        rows.get("margin"),
+        rows,
         lambda slot, wanted: rows["ids"][:, slot] == wanted,
         sampling_shift,
     )
     return np.asarray(sum(parts.values()))
-
-
-def _evidence(rows: EncodedBatch) -> np.ndarray:
-    """Return the weights, scaled down to a mean of 1 at most: heavy rows are no more evidence."""
-    return rows["weights"] * min(1, rows.size / rows["weights"].sum())
-
-
-def _blend(parts: np.ndarray, rows: EncodedBatch, prior: np.ndarray) -> tuple[np.ndarray, float]:
-    """Weigh the logits [R, 2]. The shift keeps their mean prediction, not fitting the labels'."""
-    weights = _evidence(rows)
-    centred = parts - np.average(parts, axis=0, weights=weights)
-
-    def loss(x: np.ndarray) -> tuple[float, np.ndarray]:
-        z, off = centred @ x[:2] + x[2], x[:2] - prior
-        errors = weights * (expit(z) - rows["labels"])
-        value = weights @ (np.logaddexp(0, z) - rows["labels"] * z) + _BLEND_PRIOR * off @ off / 2
-        return value, np.append(centred.T @ errors + _BLEND_PRIOR * off, errors.sum())
-
-    bounds = [(0, None), (0, None), (None, None)]
-    blend = scipy.optimize.minimize(loss, [*prior, parts.mean()], jac=True, bounds=bounds).x[:2]
-    expected = expit(parts) @ (blend + 1e-9) / (blend + 1e-9).sum()
-    return blend, balancing_shift(parts @ blend, rows["weights"], expected)
-
-
-def balancing_shift(logits: np.ndarray, weights: np.ndarray, labels: np.ndarray | float) -> float:
-    """The shift that makes the predicted clicks sum to the labels."""
-    reach = 50 + np.abs(logits).max()
-    return scipy.optimize.brentq(
-        lambda shift: weights @ (expit(logits + shift) - labels), -reach, reach
-    )
 
 
 def _isotonic_knots(logits: np.ndarray, rows: EncodedBatch) -> np.ndarray:

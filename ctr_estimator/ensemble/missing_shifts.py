@@ -161,7 +161,7 @@ def _mean_score(
     holds = functools.cache(lambda slot, id_: scored["ids"][:, slot] == id_)
 
     def shifted(by: float) -> float:
-        parts = output.parts(scored["learned"], scored.get("margin"), holds, sampling_shift + by)
+        parts = output.parts(scored, holds, sampling_shift + by)
         return float(np.average(expit(sum(parts.values())), weights=weights))
 
     return shifted

@@ -3,10 +3,10 @@
 import numpy as np
 from scipy.special import expit
 
+from ctr_estimator.ensemble.blend import balancing_shift, blended
 from ctr_estimator.ensemble.calibration import (
     FEWEST_FOR_ISOTONIC,
-    balancing_shift,
-    blended,
+    blended_logits,
     calibrated,
     calibration_method,
     served_logits,
@@ -28,9 +28,8 @@ def refitted(version: Version, rows: EncodedBatch) -> Output:
     settings, config = version.model.settings, version.run.state.config
     if rows.scarcer_outcome < FEWEST_FOR_ISOTONIC or not np.isfinite(rows["learned"]).all():
         return settings.output
-    schema, shift, output = version.model.schema, settings.sampling_shift, Output()
-    if config.spec.leaf_trees and not config.leaves_only:
-        output = blended(rows, shift, settings.output)
+    schema, shift = version.model.schema, settings.sampling_shift
+    output = blended(rows, blended_logits(version), shift, settings.output)
     output = with_unseen_shifts(output, rows, shift, unseen_ids_of(version))
     if method := calibration_method(config, rows):
         output = calibrated(output, rows, shift, method)

@@ -47,7 +47,8 @@ class Outcome:
 
     @property
     def training_rows(self) -> int:
-        return sum(each.rows for each in self.run.state.progress.epochs if each.epoch <= 1)
+        progress = next(iter(self.run.state.curves.values()))
+        return sum(each.rows for each in progress.epochs if each.epoch <= 1)
 
     def scorer(self) -> Scorer:
         return Scorer(Version.current(self.run, self.run.state.config.threads))

@@ -23,7 +23,7 @@ from ctr_estimator.run.state import Metrics, Progress, shortfall
 from ctr_estimator.system.console import METRIC_HEADINGS, number
 from ctr_estimator.system.memory import check_memory
 from ctr_estimator.system.views import Result, Table
-from ctr_estimator.train import pipeline
+from ctr_estimator.train import one_model
 from ctr_estimator.train.defaults import default_settings
 from ctr_estimator.train.search import Trials
 from feature_builder.errors import InputError
@@ -115,8 +115,8 @@ class _WeightSpace:
     def __init__(self, group: RunGroup, run: RunDir, prepared: Prepared) -> None:
         self._config, self._prepared = run.state.config, prepared
         self._trials = Trials(prepared, self._config.metric, self._config.epochs)
-        fused = pipeline.use_kernel(self._config, group.quiet)
-        self._model = pipeline.choose_settings(run, prepared, group.console, fused=fused)
+        fused = one_model.use_kernel(self._config, group.quiet)
+        self._model = one_model.choose_settings(run, prepared, group.console, fused=fused)
         spec = self._config.spec
         wanted = {"linear_rate", *spec.defaults, *(scale.key for scale in spec.search)}
         wanted.update(

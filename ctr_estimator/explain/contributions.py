@@ -1,6 +1,7 @@
 """One row's served logit, as a sum of named parts."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -36,19 +37,20 @@ def explain_row(scorer: Scorer, log: Log, number: int) -> dict:
     block = scorer.counting.added_to(_row(log, number))
     row = scorer.encode(block, log.decimal).padded()
     scores = {name: float(x[0]) for name, x in scorer.score(row).items()}
-    settings, learned = scorer.model.settings, list(_learned_parts(scorer, row, scores))
-    margin = row["margin"].item() if scorer.schema.forest else None
+    settings, members = scorer.model.settings, scorer.version.members
     last_steps = settings.output.parts(
-        scores["learned"],
-        margin,
-        lambda slot, id_: row["ids"][0, slot] == id_,
-        settings.sampling_shift,
+        row | scores, lambda slot, id_: row["ids"][0, slot] == id_, settings.sampling_shift
     )
 
-    parts = [part._replace(logit=part.logit * settings.output.model_weight) for part in learned]
-    of_model, of_trees = last_steps.pop("model"), last_steps.pop("trees", 0.0)
-    if not scorer.model.spec.has_weights:
-        of_trees += of_model
+    sums, of_trees = defaultdict[tuple[str, tuple[str, ...]], float](float), 0.0
+    for name, weight in settings.output.weights.items():
+        logit = np.asarray(last_steps.pop(name)).item()
+        if name == "margin" or not members.get(name, scorer.version).model.spec.has_weights:
+            of_trees += logit
+            continue
+        for part in _learned_parts(Scorer(members[name]) if members else scorer, row):
+            sums[part.kind, part.fields] += weight * part.logit
+    parts = [Part(kind, fields, logit) for (kind, fields), logit in sums.items()]
     if of_trees:
         parts += _tree_parts(scorer, block, log.decimal, of_trees)
     parts += [Part(name, (), np.asarray(logit).item()) for name, logit in last_steps.items()]
@@ -64,14 +66,13 @@ def explain_row(scorer: Scorer, log: Log, number: int) -> dict:
     }
 
 
-def _learned_parts(scorer: Scorer, row: EncodedBatch, scores: dict[str, float]) -> Iterator[Part]:
+def _learned_parts(scorer: Scorer, row: EncodedBatch) -> Iterator[Part]:
     model, parts = scorer.model, list[Part]()
-    if not model.spec.has_weights:
-        return
+    scores = {name: float(x[0]) for name, x in scorer.score(row).items()}
     terms = [name for name in scores if name not in NOT_TERMS]
     for term in terms:
         if term == "interaction" and model.spec.pair_term:
-            pairs = PairTerms(scorer, row)
+            pairs = PairTerms(scorer.version, row)
             parts += [
                 Part("pair", (first, second), pairs.between(first, second).item())
                 for first, second in itertools.combinations_with_replacement(model.slots, 2)

@@ -27,8 +27,8 @@ def explain_model(scorer: Scorer, sample: Sample, console: Console, top: int = T
         from feature_builder.trees.attribution import split_gain
 
         result["split_gain"] = split_gain(scorer.schema.forest, scorer.version.trees_folder)
-    if scorer.model.spec.pair_term:
-        result["pairs"] = strongest_pairs(scorer, sample.rows, top)
+    if paired := [own for own in scorer.version.models if own.model.spec.pair_term]:
+        result["pairs"] = strongest_pairs(paired[0], sample.rows, top)
     if weights_of := scorer.model.spec.field_weights:
         weights = pkgutil.resolve_name(weights_of)(scorer.version.table).tolist()
         result["field_weights"] = {"fields": scorer.model.layout.field_names, "weights": weights}

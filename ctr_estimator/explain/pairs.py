@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import lsqr
 
-from ctr_estimator.scoring.scorer import Scorer
+from ctr_estimator.run.version import Version
 from feature_builder.batch import EncodedBatch
 from model_fn.fm import FieldRows
 
@@ -16,8 +16,8 @@ _MOST_STEPS = 60  # of the least-squares fit
 
 
 class PairTerms:
-    def __init__(self, scorer: Scorer, rows: EncodedBatch) -> None:
-        model, self._table = scorer.model, functools.cache(scorer.version.table)
+    def __init__(self, version: Version, rows: EncodedBatch) -> None:
+        model, self._table = version.model, functools.cache(version.table)
         self._pair_term = pkgutil.resolve_name(model.spec.pair_term or "")
         ids, values, count = rows["ids"], rows["values"].astype(float), model.layout.field_count
         if model.shared_histories:
@@ -33,19 +33,19 @@ class PairTerms:
         return self._pair_term(self._table, self._fields[first], self._fields[second])
 
 
-def strongest_pairs(scorer: Scorer, rows: EncodedBatch, count: int) -> list[dict]:
+def strongest_pairs(version: Version, rows: EncodedBatch, count: int) -> list[dict]:
     """Rank pairs by the standard deviation of their term, less what each field gives alone.
 
     Vectors often carry a main effect through a field that hardly varies; that is no interaction.
     """
-    terms, weights = PairTerms(scorer, rows), rows["weights"] / rows["weights"].sum(dtype=float)
+    terms, weights = PairTerms(version, rows), rows["weights"] / rows["weights"].sum(dtype=float)
 
     def centred(pair: tuple[str, str]) -> np.ndarray:
         term = terms.between(*pair)
         return (term - weights @ term) * np.sqrt(weights)
 
     # Taking main effects out only lowers the spread, so most pairs need no fit.
-    slots = scorer.model.slots
+    slots = version.model.slots
     bounds = {pair: np.linalg.norm(centred(pair)) for pair in itertools.combinations(slots, 2)}
     best: list[tuple[float, tuple[str, str]]] = []
     for pair in sorted(bounds, key=lambda pair: -bounds[pair]):

@@ -9,9 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
-import tensorflow as tf
 
-from ctr_estimator.estimator import Model
 from ctr_estimator.run import files
 from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.outputs import escaped, is_formula
@@ -23,7 +21,7 @@ PROJECTED = 10_000  # TensorBoard's projector is slow past this many points
 
 @dataclass(frozen=True)
 class Embeddings:
-    """The ids that some training row held."""
+    """The ids that some training row held. A blend shows its weightiest member with vectors."""
 
     features: pa.Table  # field, value, count, weight
     vectors: np.ndarray
@@ -31,11 +29,12 @@ class Embeddings:
     @classmethod
     def of(cls, version: Version, most: int | None = None) -> Self:
         """Given `most`, keep only so many of the most frequent, in that order."""
-        model, schema = version.model, version.model.schema
-        if not has_vectors(model):
+        if not (with_vectors := [own for own in version.models if has_vectors(own)]):
             raise InputError(
-                f"{model.name} has no latent vectors. Train a model such as fm or ffm."
+                f"{version.model.name} has no latent vectors. Train a model such as fm or ffm."
             )
+        version = with_vectors[0]
+        model, schema = version.model, version.model.schema
         counts = model.layout.shared_counts if model.shared_histories else schema.counts
         seen = [np.flatnonzero(counts[field.ids] > 0) for field in schema.fields]
         named = list(zip(schema.fields, seen, strict=True))
@@ -47,7 +46,7 @@ class Embeddings:
         if most:
             top = np.argsort(-counts[ids], kind="stable")[:most]
             ids, labels = ids[top], {name: cells.take(top) for name, cells in labels.items()}
-        has_linear = tf.train.load_checkpoint(str(version.checkpoint)).has_tensor("w")
+        has_linear = "w" in version.variables
         features = labels | {
             "count": counts[ids],
             "weight": version.table("w")[ids] if has_linear else np.zeros(len(ids)),
@@ -116,5 +115,6 @@ def write_projector(version: Version) -> None:
     )
 
 
-def has_vectors(model: Model) -> bool:
-    return model.spec.embedding_width(model.layout, model.settings) > 0
+def has_vectors(version: Version) -> bool:
+    models = [own.model for own in version.models]
+    return any(model.spec.embedding_width(model.layout, model.settings) for model in models)

@@ -28,7 +28,7 @@ def release(version: Version, export: bool = True, **history: Any) -> Published:
 def _released(version: Version, record: Published, export: bool = True) -> Published:
     write = functools.partial(write_saved_model, version, with_onnx=version.run.state.onnx)
     publish(version.run, record, write if export else None)
-    if has_vectors(version.model):
+    if has_vectors(version):
         write_projector(version)
     return record
 

@@ -15,6 +15,7 @@ from ctr_estimator.explain import explain, sampling
 from ctr_estimator.report import page
 from ctr_estimator.report.page import Section
 from ctr_estimator.run.directory import RunDir
+from ctr_estimator.run.members import member_results, members_table
 from ctr_estimator.run.state import Metrics
 from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.baseline import baseline_scores, compare_with_baseline, verdict
@@ -123,6 +124,8 @@ def report(
         title = "NE is 1 for a constant, and lower is better."
         labelled = {labels[name]: values for name, values in metrics.items()}
         tables.append(Table(title, *metrics_table(labelled), note=_baseline_note(compared)))
+    if best.run.state.members:
+        tables.append(members_table(member_results(best.run.state, best.record)))
     learning = f"Importance is that of version {best.number} of {explained['model']}, on "
     learning += f"{explained['on']}. Learning curves are those of `train`, before any update."
     sections = [
@@ -208,10 +211,15 @@ def _prediction_charts(curves: Sequence[Curves]) -> list[Chart]:
 
 
 def _learning_charts(runs: Sequence[RunDir]) -> list[Chart]:
-    series, alone = [], len(runs) == 1
-    for run in runs:
-        model = run.state.config.model
-        epochs = run.state.progress.epochs if run.state.config.spec.has_weights else []
+    curves = {
+        f"{name} in {run.state.config.model}" if run.state.members else name: progress
+        for run in runs
+        for name, progress in run.state.curves.items()
+        if run.state.config.of_member(name).spec.has_weights
+    }
+    series, alone = [], len(runs) == len(curves) == 1
+    for model, progress in curves.items():
+        epochs = progress.epochs
         x, valid = [epoch.epoch for epoch in epochs], [epoch.valid["ne"] or 0 for epoch in epochs]
         series.append(Series("valid" if alone else model, x, valid))
         if alone:

@@ -35,6 +35,7 @@ def with_inherited(options: dict[str, object], file: Path | None = None) -> Conf
         raise InputError("--warm-start begins a new run. Name another --model-dir.")
     for key in (key for key in given if OPTIONS[key].inherit == "fixed"):
         in_use = state.settings if key in Settings.model_fields else state.config
+        in_use = state.config if state.members else in_use
         if in_use and getattr(config, key) != getattr(in_use, key):
             raise InputError(
                 f"{flag(key)} differs from that of {source}, whose columns and weights "
@@ -59,7 +60,7 @@ def preparation_changes(state: State, config: Config, files: Files) -> list[str]
 def run_changes(state: State, config: Config, files: Files) -> list[str]:
     """Describe whatever would make a resumed run another run."""
     changes = preparation_changes(state, config, files)
-    if state.progress.latest or state.versions:
+    if state.has_checkpoint or state.versions:
         changes += _changed(state, config, options_affecting("model"))
     return list(dict.fromkeys(changes))
 

@@ -6,6 +6,7 @@ A version also needs its export, so a server and the commands always agree on th
 import contextlib
 import glob
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator
@@ -155,12 +156,18 @@ class RunDir:
     def relative(self, path: Path) -> str:
         return path.relative_to(self.path).as_posix()
 
-    def point_at(self, checkpoint: str | None) -> None:
+    def folder_of(self, member: str) -> Path:
+        """Return Estimator's directory for a member, or with no name for the run's only model."""
+        return self.path / names.MEMBERS / member if member else self.path
+
+    def point_at(self, checkpoint: str | None, member: str = "") -> None:
         """Write the file through which Estimator finds the checkpoint to start from."""
+        file = self.folder_of(member) / "checkpoint"
         if checkpoint:
-            files.write_text(self.path / "checkpoint", f'model_checkpoint_path: "{checkpoint}"\n')
+            path = os.path.relpath(self.path / checkpoint, file.parent)
+            files.write_text(file, f'model_checkpoint_path: "{path}"\n')
         else:
-            (self.path / "checkpoint").unlink(missing_ok=True)
+            file.unlink(missing_ok=True)
 
     def new_prepared_folder(self) -> Path:
         folder = files.next_number(self.path / "prepared")
@@ -205,7 +212,8 @@ class RunDir:
     def _checkpoints(self) -> set[str]:
         wanted = {version.checkpoint for version in self.state.versions}
         if not self.state.was_updated:
-            wanted |= {self.state.progress.latest, self.state.progress.best}
+            for progress in (self.state.progress, *self.state.curves.values()):
+                wanted |= {progress.latest, progress.best}
         return set(filter(None, wanted))
 
     def _take_over(self) -> None:
@@ -224,7 +232,8 @@ class RunDir:
 
     def _curves(self) -> set[Path]:
         folders = (self.path / name for name in (".", *names.CURVES))
-        return {file for folder in folders for file in folder.glob(f"{_CURVES}.*")}
+        own = {file for folder in folders for file in folder.glob(f"{_CURVES}.*")}
+        return own.union((self.path / names.MEMBERS).rglob(f"{_CURVES}.*"))
 
     def _claim_curves(self) -> None:
         """TensorFlow names its event files itself, so ours are those that have appeared since."""

@@ -6,11 +6,11 @@ from pathlib import Path
 from feature_builder.errors import InputError
 
 OWNED, LOCK, REFRESH_LOCK = ".owned.json", ".lock", ".refresh.lock"
-HISTORY = "history.jsonl"
+HISTORY, MEMBERS = "history.jsonl", "members"
 CURVES = ("eval_valid", "eval_best", "eval_test", "eval_evaluator")
 _WRITTEN = (
     *("prepared", "checkpoints", "checkpoint", "export", "synthetic", HISTORY),
-    *("projector", "projector_config.pbtxt", *CURVES),
+    *("projector", "projector_config.pbtxt", MEMBERS, *CURVES),
 )
 _RECORDS = ("run.json", LOCK, REFRESH_LOCK, OWNED)
 _WILDCARDS = "*?[\\"

@@ -141,7 +141,20 @@ class Published(BaseModel):
         return Published.model_validate(same | own | changes)
 
 
-class Training(BaseModel):
+class Learning(BaseModel):
+    """How far one model has come."""
+
+    trials: list[Trial] = []
+    settings: Settings | None = None  # what the defaults and trials came to
+    progress: Progress = Progress()
+
+
+class Member(Learning):
+    seconds: float = 0  # of its search and its epochs, or of growing its trees
+    bytes: int = 0  # of what it would add to an export
+
+
+class Training(Learning):
     """What one `train` was given, and how far it has come."""
 
     config: Config
@@ -151,9 +164,20 @@ class Training(BaseModel):
     sha256s: list[str] = []  # as in `Published`
     warm_start_version: int | None = None
     prepared: str | None = None
-    trials: list[Trial] = []
-    settings: Settings | None = None  # what the defaults and trials came to
-    progress: Progress = Progress()
+    members: dict[str, Member] = {}  # its own `progress` then names only their merged checkpoint
+
+    def learning_of(self, member: str) -> Learning:
+        return self.members[member] if member else self
+
+    @property
+    def curves(self) -> dict[str, Progress]:
+        """By model."""
+        own = {name: member.progress for name, member in self.members.items()}
+        return own or {self.config.model: self.progress}
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return any(progress.latest for progress in self.curves.values())
 
 
 class LatestLedger(BaseModel):

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,6 +34,7 @@ class Version:
     prepared: Path  # the folder of the data that it last learned from
     number: int = 0  # until it is published
     table_folder: Path | None = None  # of its counters' table, if that is not `prepared`
+    member: str = ""  # its name, if it is one of the members in the checkpoint
 
     @classmethod
     def current(cls, run: RunDir, threads: int | None = None) -> Self:
@@ -47,7 +49,7 @@ class Version:
         prepared, checkpoint = run.path / record.prepared, run.path / record.checkpoint
         check_checkpoint(checkpoint)
         model = Model(run.state.config.model, load_schema(prepared), record.settings)
-        model = model.with_settings(
+        model = model.without_unused_trees().with_settings(
             fused=record.settings.fused and not kernels.unavailable(),
             threads=threads or runtime.default_threads(),
         )
@@ -56,6 +58,30 @@ class Version:
     @property
     def record(self) -> Published:
         return self.run.published(self.number)
+
+    @property
+    def scope(self) -> str:
+        """What the names of its variables start with, in the checkpoint."""
+        return f"{self.member}/" if self.member else ""
+
+    @property
+    def members(self) -> dict[str, "Version"]:
+        return {
+            name: dataclasses.replace(self, model=model, member=self.scope + name)
+            for name, model in self.model.members.items()
+        }
+
+    @property
+    def models(self) -> list["Version"]:
+        """Its members, the weightiest first, or else itself."""
+        members, weights = self.members, self.model.settings.output.weights
+        return [members[n] for n in sorted(members, key=lambda n: -weights.get(n, 0))] or [self]
+
+    @property
+    def variables(self) -> dict[str, list[int]]:
+        """The shape of each of its variables in the checkpoint."""
+        saved = tf.train.list_variables(str(self.checkpoint))
+        return {n.removeprefix(self.scope): shape for n, shape in saved if n.startswith(self.scope)}
 
     @property
     def trees_folder(self) -> Path:
@@ -91,7 +117,7 @@ class Version:
         return Table.load(file, self.model.schema) if file.exists() else None
 
     def table(self, name: str) -> np.ndarray:
-        return read_tensor(self.checkpoint, name)
+        return read_tensor(self.checkpoint, self.scope + name)
 
 
 def read_tensor(prefix: Path, name: str) -> np.ndarray:

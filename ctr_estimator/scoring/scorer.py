@@ -26,7 +26,7 @@ from input_fn.block_encoder import Encoder
 from input_fn.block_parser import Notes
 from input_fn.lists import without_misaligned_rows
 from input_fn.source import RawBatch
-from model_fn.core.head import ATTENTION
+from model_fn.core.head import ATTENTION, attention_of
 from model_fn.core.metrics import Metric, metric_ops
 
 v1 = tf.compat.v1
@@ -52,9 +52,10 @@ class EvalGraph:
                 self._inputs |= {n: v1.placeholder(tf.int32, shape) for n in ("slots", "lengths")}
             features, mode = dict(self._inputs), tf.estimator.ModeKeys.EVAL
             spec = model.spec.load()(features, features.pop("labels"), mode, model.params(servers))
-        self._predictions, self._entropy = dict(spec.predictions), model.entropy
-        weighed = [name for name in spec.predictions if name.startswith(ATTENTION)]
-        self._attention = {n.removeprefix(ATTENTION): self._predictions.pop(n) for n in weighed}
+        self._attention, self._entropy = attention_of(spec.predictions), model.entropy
+        self._predictions = {
+            n: x for n, x in spec.predictions.items() if not n.startswith(ATTENTION)
+        }
         self._measure(spec.eval_metric_ops)
 
     def _measure(self, ops: dict[str, Metric]) -> None:
@@ -131,7 +132,10 @@ class Scorer(EvalGraph):
             # Metrics take most of the time to build, so they wait until they are asked for.
             super().__init__(replace(self.model, is_measured=False))
             self.session = v1.Session(config=session_config())
-            v1.train.Saver(allow_empty=True).restore(self.session, str(version.checkpoint))
+            saved_as = {version.scope + each.op.name: each for each in v1.global_variables()}
+            v1.train.Saver(saved_as, allow_empty=True).restore(
+                self.session, str(version.checkpoint)
+            )
 
     @classmethod
     def open(cls, folder: Path, number: int | None = None, threads: int | None = None) -> Self:

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TextIO
+from typing import Any, Protocol, TextIO
 
 import rich.console
 import rich.progress
@@ -37,6 +37,11 @@ def metrics_table(
         (name, f"{metrics['rows']:,.0f}", *(number(metrics.get(key)) for key in keys))
         for name, metrics in named.items()
     ]
+
+
+class Advance(Protocol):
+    def __call__(self, rows: int, what: str | None = None, /) -> None:
+        """Move a bar on by some rows, and maybe say anew what is being done."""
 
 
 class Console:
@@ -86,13 +91,13 @@ class Console:
         self.table(*metrics_table(named, title))
 
     @contextmanager
-    def progress(self, what: str, rows: int | None = None) -> Iterator[Callable[[int], None]]:
-        """Show a bar on a terminal, and yield the function that advances it by some rows."""
+    def progress(self, what: str, rows: int | None = None) -> Iterator[Advance]:
+        """Show a bar on a terminal."""
         if not (self._out and sys.stderr.isatty()) or self._bar:
-            yield lambda rows: None
+            yield lambda rows, what=None: None
             return
         bar = rich.progress.Progress(
-            rich.progress.TextColumn(what, markup=False),
+            rich.progress.TextColumn("{task.description}", markup=False),
             rich.progress.BarColumn(),
             rich.progress.TextColumn("{task.completed:,.0f} rows"),
             rich.progress.TimeElapsedColumn(),
@@ -103,9 +108,10 @@ class Console:
         )
         task = bar.add_task(what, total=rows)
 
-        def advance(count: int) -> None:
+        def advance(count: int, what: str | None = None) -> None:
             done = bar.tasks[0].completed + count
-            bar.update(task, completed=done % rows if rows else done)  # each epoch starts anew
+            # Each epoch starts anew.
+            bar.update(task, completed=done % rows if rows else done, description=what)
 
         try:
             with bar:

@@ -29,16 +29,17 @@ _SUMMARIES_AN_EPOCH = 4
 class Recorder:
     """Saves at each validation, every few minutes, and before it stops on a signal."""
 
-    def __init__(self, run: RunDir, console: Console) -> None:
-        self.run, self._console = run, console
+    def __init__(self, run: RunDir, console: Console, member: str = "") -> None:
+        self.run, self._console, self._member = run, console, member
+        self._progress = run.state.learning_of(member).progress
 
     @contextmanager
     def recording(self, rows: int) -> Iterator[None]:
-        self.run.point_at(self.run.state.progress.latest)
+        self.run.point_at(self._progress.latest, self._member)
         self._saved_at = time.monotonic()
         with (
             deferred_signals() as self.signals,
-            self._console.progress("training", rows) as self._advance,
+            self._console.progress(f"training {self._member}".strip(), rows) as self._advance,
         ):
             yield
 
@@ -46,27 +47,31 @@ class Recorder:
         self._advance(rows)
         is_due = self.signals or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
         if is_due and partial[0]:
-            self.commit(save_checkpoint(self.run, context.session), partial)
+            self.commit(self._save(context.session), partial)
         if self.signals:
             context.request_stop()
 
     def after_epoch(
         self, session: tf.compat.v1.Session, values: dict[str, Any], metric: Metric
     ) -> None:
-        progress, checkpoint = self.run.state.progress, save_checkpoint(self.run, session)
+        progress, checkpoint = self._progress, self._save(session)
         *earlier, latest = progress.shortfalls(metric)
         if latest < min(earlier, default=math.inf):
             progress.best, progress.best_epoch = checkpoint, progress.done
         self.commit(checkpoint, NO_SUMS)
-        write_summaries(self.run.path / "eval_valid", values, self.run.path / checkpoint)
+        curve = self.run.folder_of(self._member) / "eval_valid"
+        write_summaries(curve, values, self.run.path / checkpoint)
         show_epoch(self._console, progress.epochs[-1], is_first=len(progress.epochs) == 1)
 
     def commit(self, checkpoint: str, partial: Sums) -> None:
-        self.run.state.progress.latest, self.run.state.progress.partial = checkpoint, partial
+        self._progress.latest, self._progress.partial = checkpoint, partial
         self.run.commit()
-        self.run.point_at(checkpoint)
+        self.run.point_at(checkpoint, self._member)
         self.run.sweep()
         self._saved_at = time.monotonic()
+
+    def _save(self, session: tf.compat.v1.Session) -> str:
+        return save_checkpoint(self.run, session, f"{self._member}-" if self._member else "")
 
 
 def save_checkpoint(run: RunDir, session: tf.compat.v1.Session, tag: str = "") -> str:
@@ -75,7 +80,7 @@ def save_checkpoint(run: RunDir, session: tf.compat.v1.Session, tag: str = "") -
     step = session.run(tf.compat.v1.train.get_global_step(session.graph))
     folder = run.path / "checkpoints"
     folder.mkdir(exist_ok=True)
-    prefix = folder / f"model.ckpt-{tag}{step}"
+    prefix = folder / f"model.ckpt-{tag}{step}".replace("/", "-")
     run.owned.claim_checkpoint(run.relative(prefix))
     variables = session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
     save_variables(saver, variables, session, prefix)

@@ -29,6 +29,11 @@ def has_kernel(config: Config) -> bool:
     return bool(config.spec.kernel) and Settings(**config.given_settings()).is_plain_adagrad
 
 
+def has_ops(config: Config) -> bool:
+    """Tell whether C++ ops can do any of its work."""
+    return has_kernel(config) or config.spec.fused_lookups
+
+
 def default_settings(model: str, given: dict[str, Any], layout: Layout, rows: int) -> Settings:
     """Complete the `given` settings. Among the training `rows`, a summed row counts as one."""
     spec = spec_of(model)

@@ -18,6 +18,7 @@ from ctr_estimator.scoring.scorer import EvalGraph
 from ctr_estimator.train.checkpoints import NO_SUMS, Recorder, Sums, prepare_to_save
 from ctr_estimator.train.defaults import LARGE_LOG
 from ctr_estimator.train.offload import OffloadingSaver
+from feature_builder.deadline import NO_DEADLINE, Deadline
 from feature_builder.errors import InputError
 from input_fn.dataset import input_fn
 from input_fn.manifest import Prepared
@@ -75,7 +76,8 @@ class EpochHook(CountingHook):
 
     It validates after the first step past each of `Settings.validations_per_epoch` even marks, and
     only once if a step passes several. A cluster counts whole epochs, and validates at their ends.
-    Given a `scratch` folder, it keeps the averages of large tables there.
+    Given a `scratch` folder, it keeps the averages of large tables there. At the `deadline`
+    it validates at once, and stops.
     """
 
     def __init__(
@@ -88,9 +90,10 @@ class EpochHook(CountingHook):
         recorder: Recorder | None = None,
         servers: int = 0,
         scratch: Path | None = None,
+        deadline: Deadline = NO_DEADLINE,
     ) -> None:
         super().__init__(progress.partial)
-        self._scratch = scratch
+        self._scratch, self._deadline = scratch, deadline
         self._model, self._progress, self._servers = model, progress, servers
         self._epoch_rows, self._valid = prepared.train.rows, prepared.valid
         self._metric, self._is_finished, self._recorder = metric, is_finished, recorder
@@ -107,6 +110,14 @@ class EpochHook(CountingHook):
         if mark > self._mark_at(self._rows_validated):
             fraction = 1 if mark == self._marks else mark / self._marks
             self._validate_and_record(context, round(int(self._progress.done) + fraction, 2))
+        elif self._deadline.has_passed:
+            done, fraction = (
+                self._progress.done,
+                (self._rows_validated + self.rows) / self._epoch_rows,
+            )
+            number = round(int(done) + min(max(fraction, 0.01), 0.99), 2)
+            if number > done:
+                self._validate_and_record(context, number)
         if self._recorder:
             partial = self.rows, self.seconds, self.weight, self.loss
             self._recorder.after_step(context, rows, partial)
@@ -137,7 +148,7 @@ class EpochHook(CountingHook):
         self._rows_validated = self._progress.rows_validated
         if self._recorder:
             self._recorder.after_epoch(session, values, self._metric)
-        if self._is_finished():
+        if self._is_finished() or self._deadline.has_passed:
             context.request_stop()
 
     def _validate(self) -> dict[str, Any]:

@@ -22,6 +22,8 @@ from ctr_estimator.system.console import Console
 from ctr_estimator.system.memory import cells_per_row, fits_in_memory
 from ctr_estimator.train.defaults import LARGE_LOG
 from ctr_estimator.train.epochs import Diverged, EpochHook, has_stalled, remaining_batches
+from feature_builder.deadline import NO_DEADLINE, Deadline
+from feature_builder.errors import plural
 from feature_builder.search import Changes, Search
 from input_fn.manifest import Prepared
 from input_fn.records import Records
@@ -47,8 +49,11 @@ _PENALTIES = ("l2", "linear_l2", "leaf_l2_ratio")
 class Trials:
     """Trains models on one log, for at most so many `epochs`, and saves nothing."""
 
-    def __init__(self, prepared: Prepared, metric: Metric, epochs: int) -> None:
+    def __init__(
+        self, prepared: Prepared, metric: Metric, epochs: int, deadline: Deadline = NO_DEADLINE
+    ) -> None:
         self._prepared, self._metric, self._epochs = prepared, metric, epochs
+        self._deadline = deadline
         self._input_fns: dict[tuple[int, int], Callable[[], tf.data.Dataset]] = {}
         self._graph = tf.Graph()  # which owns the Python functions that they call
 
@@ -62,7 +67,15 @@ class Trials:
             return prune(progress) or has_stalled(progress, metric, prepared.train.rows)
 
         with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Diverged):
-            hook = EpochHook(model, prepared, progress, metric, is_finished, scratch=Path(folder))
+            hook = EpochHook(
+                model,
+                prepared,
+                progress,
+                metric,
+                is_finished,
+                scratch=Path(folder),
+                deadline=self._deadline,
+            )
             hook.train(model.estimator(Path(folder)), lambda: batches())
         return progress
 
@@ -140,6 +153,7 @@ def search_settings(
     metric: Metric,
     epochs: int,
     has_kernel: bool,
+    deadline: Deadline = NO_DEADLINE,
 ) -> tuple[Model, list[Trial]]:
     """Return the model with its best settings, and the trials. On a large log they use a sample.
 
@@ -148,7 +162,7 @@ def search_settings(
     """
     alternatives = [each for each in model.spec.alternatives if fixed.isdisjoint(each)]
     scales = [scale for scale in model.spec.search if scale.key not in fixed]
-    if not (alternatives or scales):
+    if not (alternatives or scales) or deadline.has_passed:
         return model, []
     if _scarcer_outcome(prepared.valid) < _FEWEST_TO_JUDGE_BY:
         console.say("No search: the validation rows have too few clicks to tell settings apart.")
@@ -165,6 +179,9 @@ def search_settings(
             return None
         if changes and not fits_in_memory(model.name, model.layout, candidate.settings):
             return None
+        if changes and deadline.has_passed:
+            return None
+        advance(0, f"trying {model.name} with {_shown(changes) or 'its defaults'}")
         curve = trials.learning_curve(candidate, partial(should_prune, candidate.settings))
         advance(round(curve.done * sample.train.rows))
         valid, work = curve.best_valid(metric), max(curve.done, 1) * work
@@ -193,7 +210,7 @@ def search_settings(
         is_narrow = shortfall(new.valid, metric) > to_beat(best, _NARROW_GAIN)
         return is_narrow and new.work > _MUCH_COSTLIER * best.work
 
-    trials, pruner = Trials(sample, metric, epochs), Pruner(metric, epochs)
+    trials, pruner = Trials(sample, metric, epochs, deadline), Pruner(metric, epochs)
     search: Search[_Tried] = Search(run, is_better, is_last=is_last)
     with console.progress("searching") as advance:
         for changes in ({}, *alternatives):
@@ -203,13 +220,17 @@ def search_settings(
             search.climb(scale.key, *scale.directions(start))
     model = model.with_settings(**search.changes)
     searched = dict.fromkeys(key for tried in search.results for key in tried.changes)
-    chosen = ", ".join(f"{key} {getattr(model.settings, key):.3g}" for key in searched)
+    chosen = _shown({key: getattr(model.settings, key) for key in searched}) or "the defaults"
     rows = f"a sample of {sample.train.rows:,} rows" if parts > 1 else "the validation rows"
-    console.say(f"{len(search.results)} short trials on {rows} chose {chosen}.")
+    console.say(f"{plural(len(search.results), 'short trial')} on {rows} chose {chosen}.")
     return model, [
         Trial(changes=each.changes, valid_ne=each.valid.get("ne"), value=each.valid.get(metric))
         for each in search.results
     ]
+
+
+def _shown(changes: Changes) -> str:
+    return ", ".join(f"{key} {value:.3g}" for key, value in changes.items())
 
 
 def _scarcer_outcome(records: Records) -> float:

@@ -80,8 +80,8 @@ class WarmStartHook(CountingHook):
 
     def after_create_session(self, session: tf.compat.v1.Session, coord: Any) -> None:
         # Learning goes on from the served average, with the optimizer state of the running weights.
-        saved = tf.train.list_variables(str(self._source.checkpoint))
-        saved_as = {n.replace(RUNNING, ""): n for n, _ in saved if not n.endswith(RUNNING)}
+        saved = self._source.variables
+        saved_as = {name.replace(RUNNING, ""): name for name in saved if not name.endswith(RUNNING)}
         for name in self._variables:
             if saved_name := saved_as.get(name.replace(RUNNING, "")):  # not another optimizer's
                 self._load(session, name, self._source.table(saved_name))
@@ -90,7 +90,7 @@ class WarmStartHook(CountingHook):
         self._advance(rows)
 
     def end(self, session: tf.compat.v1.Session) -> None:
-        self._checkpoint = save_checkpoint(self._run, session, self._tag)
+        self._checkpoint = save_checkpoint(self._run, session, self._source.scope + self._tag)
 
     def _load(self, session: tf.compat.v1.Session, name: str, old: np.ndarray) -> None:
         variable = self._variables[name]
@@ -132,7 +132,8 @@ def inherited_settings(source: Version, given: dict[str, Any]) -> Settings:
         rates = usual.model_dump(include={"learning_rate", "linear_rate"})
         settings = settings.model_copy(update=rates)
     settings = settings.model_copy(update={"output": Output()} | given)
-    trained = source.run.state.settings  # an update takes no average, but training does
+    # An update takes no average, but training does.
+    trained = source.run.state.learning_of(source.member).settings
     averaged = bool(trained and trained.averaged) and settings.is_plain_adagrad
     return settings.model_copy(update={"averaged": averaged})
 

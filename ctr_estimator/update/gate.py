@@ -13,7 +13,7 @@ import numpy as np
 
 from ctr_estimator.config import Publishing
 from ctr_estimator.data.held_out import HeldOut
-from ctr_estimator.ensemble.calibration import balancing_shift
+from ctr_estimator.ensemble.blend import balancing_shift
 from ctr_estimator.run.state import Comparison, Metrics, Verdict
 from ctr_estimator.scoring.drift import Drift
 from ctr_estimator.scoring.evaluate import plain_metrics

@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 from scipy.special import expit
 
-from ctr_estimator.ensemble.calibration import balancing_shift
+from ctr_estimator.ensemble.blend import balancing_shift
+from ctr_estimator.ensemble.checkpoint import merge_checkpoints
 from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.scorer import EvalGraph, Scorer
 from ctr_estimator.system.console import Console
@@ -31,7 +32,7 @@ _STANDARD_ERRORS = 5
 
 class Learned(NamedTuple):
     version: Version  # still with the output steps of the current one
-    progressive_ne: float
+    progressive_ne: float  # of a blend, that of its best member
     earlier: EncodedBatch | None  # as it scored them before it learned them
 
 
@@ -47,6 +48,36 @@ def learn(
 
     Each batch is scored before it is learned. The rows are shuffled, so that this is fair.
     """
+    current = scorer.version
+    if not current.members:
+        return _learn_one(scorer, prepared, last, earlier, seed, console)
+    learned = {
+        name: _learn_one(Scorer(member), prepared, last, earlier, seed, console)
+        for name, member in current.members.items()
+    }
+    merged = f"checkpoints/model.ckpt-update{prepared.folder.name}"
+    checkpoints = {name: own.version.checkpoint for name, own in learned.items()}
+    merge_checkpoints(current.run, checkpoints, merged)
+    members = {name: own.version.model.settings for name, own in learned.items()}
+    model = dataclasses.replace(current.model, schema=prepared.schema).with_settings(
+        members=members
+    )
+    logits = {name: own.earlier["learned"] for name, own in learned.items() if own.earlier}
+    return Learned(
+        Version(current.run, model, current.run.path / merged, prepared.folder),
+        min(own.progressive_ne for own in learned.values()),
+        earlier and earlier | logits,
+    )
+
+
+def _learn_one(
+    scorer: Scorer,
+    prepared: Prepared,
+    last: Records | None,
+    earlier: EncodedBatch | None,
+    seed: int,
+    console: Console,
+) -> Learned:
     current, offsets = scorer.version, _new_id_offsets(scorer, prepared)
     # Through the unseen id, their clicks would pass to tomorrow's new values.
     dropout = prepared.dropout and dataclasses.replace(prepared.dropout, spared=tuple(offsets))

@@ -103,9 +103,10 @@ def _copied(source: Version, live: Version, console: Console) -> tuple[Version, 
 
     # The live run's thresholds and limits stay, and the rest comes with the model.
     kept = state.config.model_dump(include={*Publishing.model_fields, "model_dir"})
-    theirs = source.run.state.training
+    theirs = source.run.state.training.model_copy(deep=True)
+    for progress in (theirs.progress, *theirs.curves.values()):
+        progress.latest = progress.best = None
     own: dict[str, Any] = {"config": theirs.config.replace(**kept), "prepared": run.relative(first)}
-    own["progress"] = theirs.progress.model_copy(update={"latest": None, "best": None})
     key = 1 + state.last_number
     trainings: dict[int, Training] = {live.record.training: state.training}
     state.trainings = trainings | state.trainings | {key: theirs.model_copy(update=own)}

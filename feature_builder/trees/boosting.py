@@ -11,12 +11,14 @@ import numpy as np
 from lightgbm.basic import LightGBMError, _ConfigAliases
 
 from feature_builder.batch import EncodedBatch
+from feature_builder.deadline import NO_DEADLINE, Deadline
 from feature_builder.errors import InputError, suggestion
 from feature_builder.forest import TreeInput
 
 Parameters = dict[str, Any]  # LightGBM's, by their main names
 
 _REPEATABLE = {"objective": "binary", "deterministic": True, "force_col_wise": True}
+_FEWEST_ROUNDS = 20  # however late it is
 _LOGISTIC = ("binary", "cross_entropy", "xentropy")
 _BY_COLUMN = (
     *("categorical_feature", "ignore_column", "label_column", "weight_column", "group_column"),
@@ -67,6 +69,7 @@ def grow(
     train: EncodedBatch,
     valid: EncodedBatch | None,
     parameters: Parameters,
+    deadline: Deadline = NO_DEADLINE,
 ) -> lgb.Booster:
     """Return the trees, cut back to the best round on `valid` if the parameters stop early."""
     parameters = _REPEATABLE | parameters | {"verbosity": -1}
@@ -76,6 +79,11 @@ def grow(
         parameters.pop("early_stopping_round", None)
     views = np.repeat([item.view for item in inputs], [item.width for item in inputs])
     rows = _dataset(train, categorical_feature=np.flatnonzero(views == "category").tolist())
+
+    def stop_in_time(state: lgb.callback.CallbackEnv) -> None:
+        if deadline.has_passed and state.iteration >= _FEWEST_ROUNDS:
+            raise lgb.EarlyStopException(state.iteration, state.evaluation_result_list or [])
+
     with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as starting:
         starting.enter_context(_no_stderr())
         try:
@@ -83,7 +91,7 @@ def grow(
                 parameters,
                 rows,
                 valid_sets=[_dataset(valid, reference=rows)] if valid else None,
-                callbacks=[lambda _: starting.close()],
+                callbacks=[lambda _: starting.close(), stop_in_time],
             )
         except (LightGBMError, TypeError, ValueError) as error:
             reason = " ".join(str(error).partition(" at /")[0].split()).rstrip(".")

@@ -9,10 +9,12 @@ fraction of training rows is treated as unseen. Even then the other folds know h
 later. So the trees may instead be shown only what the earlier periods of the log knew.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import betaln
 
 from feature_builder.batch import FIRST_VALUE, MISSING, RARE, EncodedBatch
 from feature_builder.forest import Combination, TreeInput
@@ -23,10 +25,10 @@ _FEW_VALUES = 32  # LightGBM's own category splits overfit a field with more
 _MOST_CODES = 2000  # each costs the export a byte for every split on its field
 _BAG_COLUMNS = 256  # over all lists
 _FEWEST_BAG_COLUMNS = 8
-_FOLDS = 5
+_FOLDS = 10
 _PERIODS = 30
 _MOST_UNSEEN = 0.9
-_PRIOR_ROWS = 20  # a rate starts from this many rows at the log's own rate
+_PRIOR_ROWS = (2, 6, 20, 60, 200, 600)  # a rate starts from one of these, at the log's own rate
 
 
 def plain_inputs(schema: Schema, train: np.ndarray, valid: np.ndarray) -> list[TreeInput]:
@@ -104,8 +106,7 @@ class Sample:
         # Weights count rows, as the penalties expect, unless they are too small to mean that.
         lift = max(1 / train["weights"].mean(), 1)
         self.train, self.valid = (r | {"weights": r["weights"] * lift} for r in (train, valid))
-        self._folds = np.random.default_rng(seed).permutation(train.size) % _FOLDS
-        self._keys = np.random.default_rng(seed + 1).random(train.size)
+        self._deal(seed)
         before = np.cumsum(self.train["weights"]) - self.train["weights"]
         self._periods = (before / self.train["weights"].sum() * _PERIODS).astype(np.int64)
         self._numbers: list[InputCells] = []
@@ -123,6 +124,17 @@ class Sample:
         categories = [codes for codes in self.codes if codes.field not in numeric]
         self._small = [codes for codes in categories if codes.size <= _FEW_VALUES]
         self.large = [codes for codes in categories if codes.size > _FEW_VALUES]
+
+    def _deal(self, seed: int) -> None:
+        self._seed, self._rates = seed, dict[tuple[Codes, bool], InputCells]()
+        self._folds = np.random.default_rng(seed).permutation(self.train.size) % _FOLDS
+        self._keys = np.random.default_rng(seed + 1).random(self.train.size)
+
+    def with_other_folds(self) -> "Sample":
+        """Its training rows see other rates, and its tables are the same."""
+        other = copy.copy(self)
+        other._deal(self._seed + 2)
+        return other
 
     @property
     def turns_over(self) -> bool:
@@ -198,13 +210,19 @@ class Sample:
         )
 
     def _rate(self, codes: Codes, in_time: bool) -> InputCells:
+        key = codes, in_time and bool(codes.unseen)
+        if key not in self._rates:
+            self._rates[key] = self._new_rate(*key)
+        return self._rates[key]
+
+    def _new_rate(self, codes: Codes, in_time: bool) -> InputCells:
         clicks, rows = self.train.clicks, self.train["weights"]
-        prior = max(_PRIOR_ROWS, rows.sum() / max(self.train.scarcer_outcome, 1))
+        prior = self._prior_rows(codes)
 
         def rate(total: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
             return (total(clicks) + prior * clicks.sum() / rows.sum()) / (total(rows) + prior)
 
-        known = self._earlier if in_time and codes.unseen else self._other_folds
+        known = self._earlier if in_time else self._other_folds
         table = rate(lambda amounts: np.bincount(codes.train, amounts, codes.size))
         train = rate(lambda amounts: known(codes, amounts))
         if codes.unseen:
@@ -212,6 +230,21 @@ class Sample:
         return InputCells(
             TreeInput(codes.field, "rate", table, codes.combination), train, table[codes.valid]
         )
+
+    def _prior_rows(self, codes: Codes) -> float:
+        """Choose the smoothing under which the values' clicks are likeliest (empirical Bayes)."""
+        amounts, is_shared = (
+            (self.train.clicks, self.train["weights"]),
+            np.bincount(codes.train) > 1,
+        )
+        clicks, rows = (np.bincount(codes.train, each)[is_shared] for each in amounts)
+        mean = amounts[0].sum() / amounts[1].sum()
+
+        def likelihood(prior: float) -> float:
+            a, b = prior * mean, prior * (1 - mean)
+            return (betaln(a + clicks, b + rows - clicks) - betaln(a, b)).sum()
+
+        return max(_PRIOR_ROWS, key=likelihood)
 
 
 def _with_turnover(codes: Codes) -> Codes:

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 import lightgbm as lgb
 import numpy as np
 
+from feature_builder.batch import EncodedBatch
+from feature_builder.deadline import NO_DEADLINE, Deadline
+from feature_builder.errors import plural
 from feature_builder.forest import TreeInput
 from feature_builder.search import Changes, Search
 from feature_builder.trees.boosting import Parameters, grow
@@ -22,6 +25,8 @@ _AIMED_ROUNDS = 250
 _MOST_COMBINED_FIELDS, _MOST_COMBINATIONS = 4, 24
 _WORTH_GOING_ON = 0.005  # of the loss; after a smaller gain, more combinations would fit noise
 _FEWEST_TO_JUDGE_BY = 10  # validation clicks, and non-clicks
+_MOST_COPIES, _COPIED_CELLS = 4, 8_000_000
+_TIME_FOR_TRIALS = 0.7  # of a limit
 _RANDOM_FOREST = {"boosting": "rf", "bagging_fraction": 0.63, "bagging_freq": 1}
 
 
@@ -37,6 +42,11 @@ class Recipe:
     large_codes: bool = False  # whether large categories are also split on by their codes
     combinations: tuple[Codes, ...] = ()
     in_time: bool = False  # whether to trust that the rows are in time order
+    copies: int = 1  # of each training row, each with the rates of other folds
+
+    def __str__(self) -> str:
+        parts = [f"{self.leaves} leaves", f"l2 {self.l2:g}", f"rate {self.rate:.2g}"]
+        return ", ".join([*parts, plural(len(self.combinations), "combination")])
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,8 @@ class Grower:
     shared: Parameters  # the seed and the threads
     forest: bool = False
     use_labels: bool = True  # whether views may hold click rates
-    on_rows: Callable[[int], None] = lambda rows: None
+    on_start: Callable[[Recipe], None] = lambda recipe: None
+    deadline: Deadline = NO_DEADLINE
 
     @property
     def can_validate(self) -> bool:
@@ -68,7 +79,7 @@ class Grower:
     def parameters(self, recipe: Recipe) -> Parameters:
         train = self.sample.train
         # LightGBM's minimums count lines, and one line of a summed log stands for many rows.
-        lines = min(20 / train["weights"].mean(), train.size / 20)
+        lines = min(20 / train["weights"].mean(), train.size / 20) * recipe.copies
         ours: Parameters = {
             "num_leaves": recipe.leaves,
             "lambda_l2": min(recipe.l2, train.scarcer_outcome / 10),
@@ -93,18 +104,35 @@ class Grower:
         return ours | self.shared | self.given
 
     def grow(self, recipe: Recipe) -> Grown:
+        self.on_start(recipe)
         views = self.views(recipe)
         inputs = tuple(view.input for view in views)
         train, valid = self.sample.seen_through(views)
-        booster = grow(inputs, train, valid if self.can_validate else None, self.parameters(recipe))
-        self.on_rows(train.size)
+        booster = grow(
+            inputs,
+            self._copied(train, recipe),
+            valid if self.can_validate else None,
+            self.parameters(recipe),
+            self.deadline,
+        )
         logits = _logits(booster, valid["inputs"]) if self.can_validate else np.zeros(valid.size)
         return Grown(recipe, inputs, booster, valid.weighted_losses(logits))
 
     def is_better(self, grown: Grown, best: Grown) -> bool:
         """A gain within half its standard error is more likely luck."""
-        gains, rows_a_line = best.losses - grown.losses, self.sample.valid["weights"].mean()
-        return bool(gains.sum() > 0.5 * math.sqrt(gains @ gains / max(rows_a_line, 1)))
+        gain, error = self.sample.valid.gain(best.losses, grown.losses)
+        return gain > 0.5 * error
+
+    def _copied(self, train: EncodedBatch, recipe: Recipe) -> EncodedBatch:
+        """A row's rates hold the luck of its fold. Over several deals, the trees cannot fit it."""
+        if recipe.copies == 1:
+            return train
+        copies, other = [train], self
+        for _ in range(1, recipe.copies):
+            other = dataclasses.replace(other, sample=other.sample.with_other_folds())
+            copies.append(other.sample.seen_through(other.views(recipe))[0])
+        rows = EncodedBatch.joined(copies)
+        return rows | {"weights": rows["weights"] / recipe.copies}
 
 
 def best_trees(grower: Grower, trials: bool) -> tuple[Grown, int]:
@@ -113,7 +141,11 @@ def best_trees(grower: Grower, trials: bool) -> tuple[Grown, int]:
     if not (trials and grower.can_validate):
         return grower.grow(Recipe(leaves, rate=0.1)), 0
 
+    for_trials = grower.deadline.after_fraction(_TIME_FOR_TRIALS)
+
     def run(changes: Changes) -> Grown | None:
+        if search.results and for_trials.has_passed:
+            return None
         recipe = dataclasses.replace(Recipe(leaves), **changes)
         best = search.best.recipe if search.results else None
         # Time order gains the most, so it is tried whatever the log's size.
@@ -128,7 +160,7 @@ def best_trees(grower: Grower, trials: bool) -> tuple[Grown, int]:
     search.attempt({})
     if grower.use_labels and grower.sample.turns_over:
         search.attempt({"in_time": True})
-    if grower.use_labels and (combined := _with_combinations(grower, search.best)):
+    if grower.use_labels and (combined := _with_combinations(grower, search.best, for_trials)):
         search.consider({"combinations": combined.recipe.combinations}, combined)
     search.climb("leaves", (4 * leaves, 16 * leaves), (max(leaves // 4, 3),))
     if grower.sample.large:
@@ -138,16 +170,18 @@ def best_trees(grower: Grower, trials: bool) -> tuple[Grown, int]:
     return _refined(grower, search.best), len(search.results)
 
 
-def _with_combinations(grower: Grower, best: Grown) -> Grown | None:
+def _with_combinations(grower: Grower, best: Grown, deadline: Deadline) -> Grown | None:
     """Try pairs of fields and, for as long as that helps, add a field to those that gain most."""
     sample, logits = grower.sample, _early_logits(grower, best)
     kept, candidates = list[Codes](), pairs_of_fields(sample)
     for length in range(2, _MOST_COMBINED_FIELDS + 1):
+        if deadline.has_passed:
+            break
         to_beat = (1 - _WORTH_GOING_ON) * best.losses.sum()
         for new in promising(sample, candidates, logits, kept):
             grown = grower.grow(dataclasses.replace(best.recipe, combinations=(*kept, *new)))
             best = grown if grower.is_better(grown, best) else best
-            if best.losses.sum() > to_beat:
+            if best.losses.sum() > to_beat or deadline.has_passed:
                 break
         kept = _by_gain(best)[:_MOST_COMBINATIONS]
         if best.losses.sum() > to_beat:
@@ -178,12 +212,21 @@ def _by_gain(grown: Grown) -> list[Codes]:
 
 
 def _refined(grower: Grower, best: Grown) -> Grown:
-    """Grow the best recipe again in smaller steps, which are slower but overfit less."""
-    rate = max(_TRIAL_RATE * best.booster.num_trees() / _AIMED_ROUNDS, 0.03)
-    fixed = "early_stopping_round" not in grower.parameters(best.recipe)
-    if fixed or "learning_rate" in grower.given or rate > 0.8 * _TRIAL_RATE:
+    """Grow the best recipe again in ways that are slower, but overfit less."""
+    recipe = best.recipe
+    if "early_stopping_round" not in grower.parameters(recipe) or grower.deadline.has_passed:
         return best
-    return grower.grow(dataclasses.replace(best.recipe, rate=rate))
+    rate = max(_TRIAL_RATE * best.booster.num_trees() / _AIMED_ROUNDS, 0.03)
+    if "learning_rate" not in grower.given and rate <= 0.8 * _TRIAL_RATE:
+        recipe = dataclasses.replace(recipe, rate=rate)
+    if not grower.given and any(item.view == "rate" for item in best.inputs):
+        copies = _COPIED_CELLS // (grower.sample.train.size * best.booster.num_feature())
+        recipe = dataclasses.replace(recipe, copies=min(max(copies, 1), _MOST_COPIES))
+    if recipe == best.recipe:
+        return best
+    refined = grower.grow(recipe)
+    was_cut_short = grower.deadline.has_passed and refined.losses.sum() > best.losses.sum()
+    return best if was_cut_short else refined
 
 
 def _work(grower: Grower, grown: Grown) -> float:

@@ -19,6 +19,7 @@ from scipy.special import logit
 from feature_builder.batch import FIRST_VALUE, EncodedBatch
 from feature_builder.bins import Histogram
 from feature_builder.counters import AGE, Counter, Counters
+from feature_builder.deadline import NO_DEADLINE, Deadline
 from feature_builder.forest import TreeInput
 from feature_builder.sampling import uniform
 from feature_builder.trees.inputs import InputCells, Sample
@@ -75,6 +76,7 @@ class Trials:
     counters: Counters  # with none yet
     seed: int
     threads: int
+    deadline: Deadline = NO_DEADLINE  # after which no further key is tried
 
     def __post_init__(self) -> None:
         events = self.rows.events
@@ -110,6 +112,8 @@ class Trials:
             more = self._fit(np.hstack([self._plain, self._of_key(key)]), fit.logits)
             if gain := self._gain(more, fit, _LEAST_OF_A_KEY):
                 fit, gains[key] = more, gain
+            if self.deadline.has_passed:
+                break
         if not (keys := sorted(gains, key=lambda key: -gains[key])[:_MOST_KEYS]):
             return None
         # The counters may do better in place of what training alone knows, or on top of it.
@@ -254,9 +258,8 @@ class Trials:
 
     def _gain(self, fit: _Fit, other: _Fit, least: _Least) -> float:
         """Return the fraction of the other's loss that a fit removes, or 0 if too little."""
-        gains, (_, valid) = other.losses - fit.losses, self._parts(self._used_rows)
-        error = np.sqrt(gains @ gains / max(valid["weights"].mean(), 1))
-        gain, whole = gains.sum(), other.losses.sum()
+        _, valid = self._parts(self._used_rows)
+        (gain, error), whole = valid.gain(other.losses, fit.losses), other.losses.sum()
         return float(gain / whole * (gain > max(least.errors * error, least.fraction * whole)))
 
     def _parts(self, rows: EncodedBatch) -> tuple[EncodedBatch, EncodedBatch]:

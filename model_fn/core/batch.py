@@ -18,6 +18,7 @@ from model_fn.settings import Settings
 Features = dict[str, tf.Tensor]
 # `layout` and `settings`. `train` adds `servers`, the number of parameter servers,
 # `averages_epochs`, and `is_measured`, which is off where a trial needs no metrics or histograms.
+# A blend gives each member a `scope`, with which the names of its variables start.
 Params = dict[str, Any]
 
 
@@ -56,9 +57,10 @@ class Batch:
         self._averaged = self.settings.averaged and self.is_training
         self.servers: int = params.get("servers", 0)
         self.is_measured: bool = params.get("is_measured", True)
+        self.scope: str = params.get("scope", "")
         self.weights: dict[str, Weights] = {}
         self.attention: dict[str, tf.Tensor] = {}  # by history, on its entries, for `explain`
-        self.dense = DenseWeights(self._averaged, self.servers)
+        self.dense = DenseWeights(self._averaged, self.servers, self.scope)
         self._averages: list[tuple[Table, Weights]] = []  # served and running
 
     @functools.cached_property
@@ -144,10 +146,10 @@ class Batch:
         """Return a table that the head will train. Asked for twice, it is the same one."""
         if name not in self.weights:
             moved = name + averaging.RUNNING if self._averaged else name
-            table = Table(moved, shape[0], shape[1:], start, self.servers)
+            table = Table(self.scope + moved, shape[0], shape[1:], start, self.servers)
             self.weights[name] = Weights(table, touched, rate, l2)
             if self._averaged:
-                served = Table(name, shape[0], shape[1:], filled(0.0), self.servers)
+                served = Table(self.scope + name, shape[0], shape[1:], filled(0.0), self.servers)
                 self._averages.append((served, self.weights[name]))
         return self.weights[name]
 

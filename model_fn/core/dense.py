@@ -20,8 +20,8 @@ _ASSIGNMENTS = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"
 class DenseWeights:
     """Those of one call of a model. Another call in the same graph shares them, by name."""
 
-    def __init__(self, averaged: bool, servers: int) -> None:
-        self._averaged, self._servers = averaged, servers
+    def __init__(self, averaged: bool, servers: int, scope: str = "") -> None:
+        self._averaged, self._servers, self._scope = averaged, servers, scope
         self._names = Counter[str]()
         self.variables: list[tf.Variable] = []
         self.averages: list[tuple[tf.Variable, tf.Variable]] = []  # served and running
@@ -58,7 +58,7 @@ class DenseWeights:
             with v1.name_scope(None), on_server(len(self.variables), self._servers):
                 return next_creator(**options | {"name": name, "caching_device": None})
 
-        name = self._stable_name(options.get("name") or "variable")
+        name = self._scope + self._stable_name(options.get("name") or "variable")
         variable = served = named(name)
         if self._averaged:
             variable = named(name + averaging.RUNNING)

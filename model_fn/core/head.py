@@ -70,10 +70,8 @@ def finish(
     steps: tf.Tensor | int = 1,
 ) -> tf.estimator.EstimatorSpec:
     """Build the spec from the learned logits and, in training, the op that took `steps` steps."""
-    settings, margin = batch.settings, batch.features.get("margin")
-    parts = settings.output.parts(
-        learned, margin, batch.holds, settings.sampling_shift, _interpolate
-    )
+    settings, named = batch.settings, batch.features | terms | {"learned": learned}
+    parts = settings.output.parts(named, batch.holds, settings.sampling_shift, _interpolate)
     logits: tf.Tensor = sum(parts.values())
     probability = tf.sigmoid(logits)
     served = {
@@ -111,6 +109,12 @@ def finish(
     with tf.control_dependencies([averaged]):
         train_op = tf.compat.v1.train.get_global_step().assign_add(steps, read_value=False)
     return tf.estimator.EstimatorSpec(batch.mode, loss=loss, train_op=train_op)
+
+
+def attention_of(predictions: Terms) -> Terms:
+    """Return the attention weights among the predictions, by history."""
+    names = [name for name in predictions if name.startswith(ATTENTION)]
+    return {name.removeprefix(ATTENTION): predictions[name] for name in names}
 
 
 def _bias(batch: Batch) -> Weights:

@@ -32,6 +32,7 @@ def _from_format_3(saved: Saved) -> Saved:
     for version in saved.get("versions", []):
         parent, files = versions.get(version.get("parent"), {}), version.get("files", [])
         versions[version["number"]] = version | {
+            "settings": _with_named_weights(version["settings"]),
             "files": [file["path"] for file in files],
             "sha256s": sorted(_hashes_of(files).union(parent.get("sha256s", ()))),
             "updates": parent.get("updates", 0) + (version["made_by"] == "update"),
@@ -39,7 +40,19 @@ def _from_format_3(saved: Saved) -> Saved:
     listed = [each if each["checkpoint"] else each | {"sha256s": []} for each in versions.values()]
     was_updated = any(each["made_by"] == "update" and not each.get("is_pending") for each in listed)
     trained_on = sorted(_hashes_of(saved.get("learned", [])))
+    saved = saved | {"settings": _with_named_weights(saved.get("settings"))}
     return saved | {"versions": listed, "was_updated": was_updated, "sha256s": trained_on}
+
+
+def _with_named_weights(settings: Saved | None) -> Saved | None:
+    """A blend had two parts, each with a key of its own."""
+    if not settings:
+        return settings
+    output = dict(settings["output"])
+    weights = {"learned": output.pop("model_weight")}
+    if margin_weight := output.pop("margin_weight"):
+        weights["margin"] = margin_weight
+    return settings | {"output": output | {"weights": weights}}
 
 
 def _hashes_of(files: list[Saved]) -> set[str]:

@@ -4,7 +4,7 @@ from ctr_estimator.config import make_config
 from ctr_estimator.data.prepare_run import prepare_run
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.system.console import Console
-from ctr_estimator.train import pipeline
+from ctr_estimator.train import one_model
 from ctr_estimator.train.search import Trials
 
 
@@ -20,8 +20,8 @@ def trial(tmp_path):
         with RunDir.writing(config.directory, create=config) as run:
             like = folders[0] if len(folders) > 1 else None
             prepared = prepare_run(run, config, console, like=like)
-            fused = pipeline.use_kernel(config, console)
-            model = pipeline.choose_settings(run, prepared, console, fused=fused)
+            fused = one_model.use_kernel(config, console)
+            model = one_model.choose_settings(run, prepared, console, fused=fused)
         trials = Trials(prepared, config.metric, config.epochs)
         return model, trials.learning_curve(model, prune=lambda curve: False)
 
