@@ -9,7 +9,7 @@ import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import tomli_w
 from pydantic import (
@@ -32,6 +32,7 @@ Metric = Literal["ne", "auc", "gauc", "ndcg_10"]
 _THREADS = "By default, every core that the CPU quota allows, up to 16."
 _EXPIRE_AFTER = "30d"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_NEVER = 2**31 - 1
 _SHORTEST_REFRESH = 300  # seconds
 _CRITEO_KINDS = {f"I{n}": "numeric" for n in range(1, 14)} | {
     f"C{n}": "categorical" for n in range(1, 27)
@@ -54,6 +55,10 @@ def _text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float | Path) else value
 
 
+def _label(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else _text(value)
+
+
 def _clock(value: Any) -> Any:
     """False asks for no clock, and true for the usual choice."""
     return (None if value else False) if isinstance(value, bool) else _text(value)
@@ -68,6 +73,13 @@ def _pairs(value: Any) -> Any:
     if isinstance(value, dict):
         return [f"{name}={of}" for name, of in value.items()]
     return _names(value)
+
+
+def _joins(value: Any) -> Any:
+    """A path may have commas."""
+    if isinstance(value, dict) and not all(isinstance(x, str | Path) for x in value.values()):
+        raise ValueError("expected the path of each table. Save a frame to a Parquet file first")
+    return [value] if isinstance(value, str) else _pairs(value)
 
 
 def _is_among(name: str, names: Iterable[str | None]) -> bool:
@@ -149,6 +161,20 @@ def declarations(options: type[BaseModel]) -> dict[str, Declaration]:
     return found
 
 
+class LabelOptions(BaseModel, frozen=True, extra="forbid"):
+    """The table `[labels.NAME]`."""
+
+    given: Text | None = None  # the label that it needs, as a purchase needs a click
+    time: Text | None = None  # the column that says when it arrived
+    window: Duration | None = None  # how long that may take
+    positive: Text | None = None  # by default, as --positive
+
+
+class NegativeRates(NamedTuple):
+    of_split: float
+    of_models: float
+
+
 class Reading(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """How to read a log. Later commands remember these, and may override them."""
 
@@ -156,7 +182,9 @@ class Reading(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         "data", "By default, from the file's name."
     )
     names: Names | None = _option("data", "Column names, for a file with no header.")
-    label: Text = _option("data", "The label column.", "label")
+    label: Annotated[str, BeforeValidator(_label)] = _option(
+        "data", "The label column, or several, such as click,buy.", "label"
+    )
     positive: Text | None = _option("data", "The label that means a click, where it is not plain.")
     weight: Text | None = _option("data", "A column of row weights.")
     impressions: Text | None = _option(
@@ -221,17 +249,36 @@ class Publishing(Checking, frozen=True):
         return days if math.isfinite(days) else None
 
 
-class Refreshing(Reading, Checking, frozen=True):
+class Joining(BaseModel, frozen=True, extra="forbid"):
+    join: Annotated[tuple[str, ...], BeforeValidator(_joins)] = _option(
+        "data", "KEY=PATH: add the columns of a side table, by this key. May be repeated.", ()
+    )
+
+    @property
+    def joins(self) -> dict[str, str]:
+        """By key, the table's path."""
+        found: dict[str, str] = {}
+        for pair in self.join:
+            key, _, path = map(str.strip, pair.partition("="))
+            if not key or not path or _is_among(key, found):
+                raise ValueError(
+                    f'--join "{pair}" must give a column one table, as in user_id=users.parquet'
+                )
+            found[key] = path
+        return found
+
+
+class Refreshing(Reading, Joining, Checking, frozen=True):
     """The options of `refresh`."""
 
 
-class Updating(Reading, Publishing, frozen=True):
+class Updating(Reading, Joining, Publishing, frozen=True):
     """The options of `update`."""
 
     threads: int | None = _option("machine", _THREADS, ge=1, le=256)
 
 
-class LogOptions(Reading, frozen=True):
+class LogOptions(Reading, Joining, frozen=True):
     """The logs, how they are read, and which of their rows are used and held out."""
 
     data: Paths = _option(
@@ -257,6 +304,41 @@ class LogOptions(Reading, frozen=True):
     without_days: tuple[int, ...] = _option("data", None, (), inherit="no")
     seed: int = _option("data", "Seeds the split, the shuffle and the weights.", 0, ge=0, lt=2**31)
     features: dict[str, FeatureOptions] = _option("data", None, {}, inherit="fixed")
+    # Only the log can tell `--label a,b` from one column. If they are two, the rest come here.
+    more_labels: Names = _option("data", None, ())
+    labels: dict[str, LabelOptions] = _option("data", None, {})
+    known_until: float | None = _option("data", None, inherit="no")  # as if no later label had come
+    train_only: Annotated[tuple[str, ...], BeforeValidator(_pairs)] = _option(
+        "data",
+        "COLUMN=VALUE: learn the effect of a column that requests lack, and score at this value.",
+        (),
+    )
+
+    @property
+    def label_names(self) -> list[str]:
+        return [self.label, *self.more_labels]
+
+    @property
+    def has_label_models(self) -> bool:
+        """Whether each label has a model of its own, as all do but one plain label."""
+        return bool(self.more_labels or self.labels or self.train_only)
+
+    @property
+    def label_columns(self) -> list[str]:
+        """Those of the labels, and those that only their learning reads."""
+        times = [own.time for own in self.labels.values() if own.time]
+        return [*self.label_names, *times, *self.train_only_values]
+
+    @property
+    def train_only_values(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for pair in self.train_only:
+            name, _, value = map(str.strip, pair.partition("="))
+            if not name or not value or found.setdefault(name, value) != value:
+                raise ValueError(
+                    f'--train-only "{pair}" must give a column one value, as in position=1'
+                )
+        return found
 
 
 class Preparing(LogOptions, frozen=True):
@@ -411,6 +493,17 @@ class Config(Preparing, Publishing, frozen=True):
             raise ValueError(f"{self.model} has no trees for --forest, --leaves-only or [lightgbm]")
         if self.spec.is_blend and self.leaves_only:
             raise ValueError(f"{self.model} makes no fields of leaves, so takes no --leaves-only")
+        features = (*(self.columns or ()), *self.numeric, *self.categorical, *self.histories)
+        for name in self.train_only_values:
+            if _is_among(name, (*features, *self.features, *self.label_names, self.weight)):
+                raise ValueError(f'--train-only "{name}" is also named as a feature or a label')
+        for key in self.joins:
+            if _is_among(key, (*self.numeric, *self.label_columns, *self.histories)):
+                raise ValueError(
+                    f'--join "{key}" must name a column of ids, not a number or a label'
+                )
+        if self.has_label_models and self.leaves_only:
+            raise ValueError("--leaves-only takes one plain label, and no --train-only")
         if self.spec.needs_history and not self.histories:
             raise ValueError(
                 f"{self.model} attends to a history, and needs one, as in "
@@ -420,7 +513,7 @@ class Config(Preparing, Publishing, frozen=True):
             raise ValueError(
                 f'--metric "{self.metric}" ranks the rows of each group, and needs --group COL'
             )
-        if self.group and _is_among(self.group, (self.label, self.weight, self.impressions)):
+        if self.group and _is_among(self.group, (*self.label_names, self.weight, self.impressions)):
             raise ValueError(f'--group "{self.group}" is also the label or the weight of a row')
         if self.l21 and self.optimizer == "ftrl":
             raise ValueError("ftrl takes --l1 but not --l21")
@@ -437,7 +530,9 @@ class Config(Preparing, Publishing, frozen=True):
 
     def of_member(self, member: str) -> "Config":
         """Return the options as one member takes them. With no name, they are the run's own."""
-        return self.model_copy(update={"model": member}) if member else self
+        if not (member and self.spec.is_blend):  # and a label's model is the run's
+            return self
+        return self.model_copy(update={"model": member.rpartition("/")[2]})
 
     @property
     def histories(self) -> dict[str, str]:
@@ -455,8 +550,9 @@ class Config(Preparing, Publishing, frozen=True):
     @property
     def named_columns(self) -> list[str]:
         """The columns that are read even if they are no features."""
-        roles = (self.label, self.weight, self.impressions, self.time or None, self.group)
-        return [*filter(None, roles), *self.features]
+        roles = (self.weight, self.impressions, self.time or None, self.group)
+        labels = (*self.label_columns, *split_names(self.label))
+        return [*dict.fromkeys(labels), *filter(None, roles), *self.features, *self.joins]
 
     @property
     def directory(self) -> Path:
@@ -466,6 +562,7 @@ class Config(Preparing, Publishing, frozen=True):
         features = dict(self.features)
         codes = (*self.categorical, *(self.columns or () if self.spec.id_columns else ()))
         codes = (*codes, *self.histories, *self.histories.values())
+        codes = (*codes, *(key for key in self.joins if not _is_among(key, (*codes, *features))))
         for kind, names in (("numeric", self.numeric), ("categorical", codes)):
             for name in names:
                 given = features.get(name, FeatureOptions())
@@ -477,11 +574,20 @@ class Config(Preparing, Publishing, frozen=True):
             for name, kind in _CRITEO_KINDS.items():
                 if name not in features or not features[name].column_kind:
                     features[name] = FeatureOptions.model_validate({"kind": kind})
-        ignore = self.ignore
+        ignore = (*self.ignore, *self.train_only_values)
         if self.group and not _is_among(self.group, (*(self.columns or ()), *features)):
             ignore = (*ignore, self.group)
+        # A request carries a join's key even if that is no feature. None of its values gets an id.
+        columns = self.columns
+        for key in self.joins:
+            if _is_among(key, self.ignore) or (columns and not _is_among(key, columns)):
+                features[key] = FeatureOptions.model_validate(
+                    {"kind": "categorical", "min_count": _NEVER}
+                )
+                columns = columns and (*columns, key)
+        ignore = tuple(name for name in ignore if not _is_among(name, self.joins))
         return SchemaOptions(
-            columns=self.columns,
+            columns=columns,
             ignore=ignore,
             features=features,
             histories=self.histories,
@@ -491,12 +597,19 @@ class Config(Preparing, Publishing, frozen=True):
 
     def given_settings(self) -> dict[str, Any]:
         """Return the fields of `Settings` that the options decide."""
-        given = self.model_dump(include=set(Settings.model_fields) - {"threads"}) | {
+        given = self.model_dump(include=set(Settings.model_fields) - {"threads", "labels"}) | {
             "linear_rate": self.linear_rate or self.learning_rate,
             "linear_l2": self.l2 if self.linear_l2 is None else self.linear_l2,
             "leaf_l2_ratio": self.leaf_l2,
         }
+        given["negative_rate"] = self.negative_rates.of_models
         return {key: value for key, value in given.items() if value is not None}
+
+    @property
+    def negative_rates(self) -> NegativeRates:
+        """A shift of the logit undoes the down-sampling for one label, and weights for several."""
+        rate = self.negative_rate
+        return NegativeRates(rate, 1.0) if self.has_label_models else NegativeRates(1.0, rate)
 
     def with_default_model(self) -> "Config":
         """libsvm rows have no fields, which the usual default needs."""
@@ -549,7 +662,8 @@ def _explain(problem: Any, flags: dict[str, Any], file: Path | None) -> str:
         return f"{message}."
     in_file = f"{file}: " if path[0] not in flags else ""
     if problem["type"] == "extra_forbidden":
-        known = (FeatureOptions if path[0] == "features" else Config).model_fields
+        tables: dict[str, type[BaseModel]] = {"features": FeatureOptions, "labels": LabelOptions}
+        known = tables.get(path[0], Config).model_fields
         return f'{in_file}unknown key "{".".join(path)}". {suggestion(path[-1], known)}'
     name = ".".join(path) if in_file or len(path) > 1 else flag(path[0])
     shown = "" if isinstance(problem["input"], dict) else f" is {problem['input']!r}"

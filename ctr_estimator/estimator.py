@@ -15,7 +15,7 @@ from feature_builder.layout import Layout
 from feature_builder.ops.tensorflow import session_config
 from feature_builder.schema import Schema
 from model_fn.core.metrics import entropy
-from model_fn.registry import BLEND, ModelSpec, spec_of
+from model_fn.registry import BLEND, LABELS, ModelSpec, spec_of
 from model_fn.settings import Settings
 
 _CELLS_AT_ONCE = 4_000_000
@@ -31,27 +31,44 @@ class Model:
 
     @classmethod
     def of_members(cls, name: str, schema: Schema, members: dict[str, Settings]) -> Self:
-        first, fused = next(iter(members.values())), any(own.fused for own in members.values())
-        shared = first.model_dump(include={"negative_rate", "seed", "threads"})
-        return cls(
-            name, schema, Settings(members=members, fused=fused, **shared)
-        ).without_unused_trees()
+        return cls(name, schema, _holding(members, members=members)).without_unused_trees()
+
+    @classmethod
+    def of_labels(cls, name: str, schema: Schema, labels: dict[str, Settings]) -> Self:
+        return cls(name, schema, _holding(labels, labels=labels)).without_unused_trees()
 
     def without_unused_trees(self) -> Self:
         """Once the trees are dropped from a blend, no request has to walk them."""
-        if not self.members or any(member.spec.trees for member in self.members.values()):
-            return self
-        return dataclasses.replace(self, schema=dataclasses.replace(self.schema, forest=None))
+        schema = self.schema
+        if self.labels:
+            forests = {k: f for k, f in schema.forests.items() if self.labels[k].schema.forest}
+            schema = dataclasses.replace(schema, forests=forests)
+        elif self.members and not any(member.spec.trees for member in self.members.values()):
+            schema = dataclasses.replace(schema, forest=None)
+        return dataclasses.replace(self, schema=schema)
 
     @cached_property
     def spec(self) -> ModelSpec:
+        if self.settings.labels:
+            return LABELS
         return BLEND if self.settings.members else spec_of(self.name)
 
     @cached_property
     def members(self) -> dict[str, "Model"]:
         return {
-            name: dataclasses.replace(self, name=name, settings=self.settings.member(name))
+            name: dataclasses.replace(self, name=name, settings=self.settings.part(name))
             for name in self.settings.members
+        }
+
+    @cached_property
+    def labels(self) -> dict[str, "Model"]:
+        """Each label's own model, by its key."""
+        return {
+            label.key: dataclasses.replace(
+                self, schema=self.schema.of_label(label), settings=self.settings.part(label.key)
+            ).without_unused_trees()
+            for label in self.schema.labels
+            if label.key in self.settings.labels
         }
 
     @cached_property
@@ -78,8 +95,8 @@ class Model:
     @property
     def rows_at_once(self) -> int:
         """The most rows to score in one call."""
-        if self.members:
-            return min(member.rows_at_once for member in self.members.values())
+        if parts := self.members or self.labels:
+            return min(part.rows_at_once for part in parts.values())
         cells = cells_per_row(self.spec, self.layout, self.settings)
         return max(min(_CELLS_AT_ONCE // cells, _ROWS_AT_ONCE), 1)
 
@@ -95,7 +112,15 @@ class Model:
         return dataclasses.replace(self, settings=self.settings.model_copy(update=changes))
 
     def params(self, servers: int = 0) -> dict[str, Any]:
-        ours = {"servers": servers, "averages_epochs": True, "is_measured": self.is_measured}
+        ours: dict[str, Any] = {
+            "servers": servers,
+            "averages_epochs": True,
+            "is_measured": self.is_measured,
+        }
+        if self.labels:
+            ours["labels"] = [
+                (x.schema.label, x.spec.load(), x.params()) for x in self.labels.values()
+            ]
         return {"layout": self.layout, "settings": self.settings} | ours
 
     def estimator(
@@ -118,3 +143,9 @@ class Model:
             own = f"/job:{config.task_type}/task:{config.task_id}"
             config.session_config.device_filters.extend(["/job:ps", own])
         return tf.estimator.Estimator(self.spec.load(), config=config, params=self.params(servers))
+
+
+def _holding(parts: dict[str, Settings], **named: Any) -> Settings:
+    """Return the settings of a model that is made of others."""
+    shared = next(iter(parts.values())).model_dump(include={"negative_rate", "seed", "threads"})
+    return Settings(fused=any(own.fused for own in parts.values()), **shared, **named)

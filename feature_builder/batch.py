@@ -18,6 +18,8 @@ class EncodedBatch(dict[str, Any]):
     The encoder gives `ids` and `values` [B, S], which are `Ragged` in a log with lists, and with
     trees a `margin` [B]. Labelled rows also have `labels` and `weights` [B], and held-out ones may
     have `groups` [B]. A label is the fraction of its row's weight that clicked.
+
+    With `Schema.labels`, each label has such arrays of its own, named `<key>/labels` and so on.
     """
 
     @staticmethod
@@ -44,6 +46,32 @@ class EncodedBatch(dict[str, Any]):
 
     def __or__(self, more: Mapping[str, Any]) -> "EncodedBatch":  # type: ignore[override]
         return EncodedBatch({**self, **more})
+
+    def __ior__(self, more: Mapping[str, Any]) -> "EncodedBatch":  # type: ignore[override]
+        self.update(more)
+        return self
+
+    def of_label(self, key: str) -> "EncodedBatch":
+        """Give one label's own arrays the plain names."""
+        own = {n.removeprefix(f"{key}/"): x for n, x in self.items() if n.startswith(f"{key}/")}
+        return self | own
+
+    def as_learned(self) -> "EncodedBatch":
+        """Take a label's rows as they were logged to those from which its model learns.
+
+        Only rows with the `given` label count. An `offset` of the logit is undone by weighing the
+        non-clicks by its exponential, which divides the odds by as much.
+        """
+        rows = EncodedBatch({name: x for name, x in self.items() if "/" not in name})
+        if "given" in rows or "offset" in rows:
+            given, odds = rows.pop("given", 1), np.exp(rows.pop("offset", 0))
+            weights = self.clicks + self["weights"] * np.maximum(given - self["labels"], 0) * odds
+            rows["labels"], rows["weights"] = self.clicks / np.where(weights, weights, 1), weights
+        return rows
+
+    def with_weight(self) -> "EncodedBatch":
+        """Leave out the rows that weigh nothing."""
+        return self if (used := self["weights"] > 0).all() else self.taken(used)
 
     @property
     def size(self) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from feature_builder.batch import FIRST_VALUE, MISSING
-from feature_builder.counters import SEPARATOR, Counters, table_name
+from feature_builder.counters import SEPARATOR, Counters, RequestTime, table_name
 from feature_builder.kinds import ByField, Field, Form
 from feature_builder.kinds.categorical import Categorical
 from feature_builder.kinds.numeric import Bins, Numeric
@@ -44,7 +44,7 @@ def looked_up(schema: Schema, counters: Counters, raw: Raw, local: ByField, ops:
     """Return the features, as float32 [B, F]."""
     tokens = {name: _key_tokens(schema, name, raw, local, ops) for name in counters.key_columns}
     latest = ops.keyed_rows(table_name(None), tf.constant([""]), 1, tf.float64)
-    ages = _times(schema, counters, raw, ops)[:, tf.newaxis] - latest
+    ages = request_times(schema, counters.time, raw, ops)[:, tf.newaxis] - latest
     parts = [tf.cast(ages, tf.float32)]
     for place, counter in enumerate(counters.each):
         keys = ops.join([tokens[name] for name in counter.key], SEPARATOR)
@@ -55,7 +55,7 @@ def looked_up(schema: Schema, counters: Counters, raw: Raw, local: ByField, ops:
 def _key_tokens(schema: Schema, name: str, raw: Raw, local: ByField, ops: Ops) -> Tensor:
     column, field = schema.column(name), schema.field(name)
     if isinstance(column, Categorical):
-        return ops.respell(_flat(raw[name]), field.vocabulary, column.spelling)
+        return ops.respell(flat(raw[name]), field.vocabulary, column.spelling)
     return tf.gather(_bin_names(field), local[name])
 
 
@@ -63,24 +63,24 @@ def _bin_names(field: Field) -> list[str]:
     return [str(local) for local in range(field.size)]
 
 
-def _times(schema: Schema, counters: Counters, raw: Raw, ops: Ops) -> Tensor:
+def request_times(schema: Schema, time: RequestTime, raw: Raw, ops: Ops) -> Tensor:
     """Return Unix seconds [B], or NaN, as the log's `Clock` reads them."""
-    time, column = counters.time, schema.column(counters.time.column)
+    column = schema.column(time.column)
     if isinstance(column, Timestamp):
-        times = _flat(column.instants(raw, ops))
+        times = flat(column.instants(raw, ops))
     elif time.year and time.month:
-        date = tf.stack([_flat(raw[name]) for name in (time.year, time.month, time.column)])
+        date = tf.stack([flat(raw[name]) for name in (time.year, time.month, time.column)])
         is_known = tf.math.is_finite(tf.reduce_sum(date, axis=0))
         year, month, day = tf.unstack(tf.cast(tf.where(is_known, date, np.float64(1)), tf.int64), 3)
         days = days_since_1970(year, tf.maximum(tf.minimum(month, 12), 1), day)
-        times = tf.where(is_known, tf.cast(days * DAY - counters.offset, tf.float64), np.nan)
+        times = tf.where(is_known, tf.cast(days * DAY - time.offset, tf.float64), np.nan)
     else:
-        times = _flat(raw[time.column]) * DAY
+        times = flat(raw[time.column]) * DAY
     if time.hour:
-        hours = _flat(raw[time.hour])
+        hours = flat(raw[time.hour])
         times += 3600 * tf.where(tf.math.is_finite(hours), hours, np.float64(0))
     return tf.floor(times)
 
 
-def _flat(cells: Tensor) -> Tensor:
+def flat(cells: Tensor) -> Tensor:
     return cells if cells.shape.rank == 1 else tf.reshape(cells, [-1])

@@ -10,6 +10,7 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import BaseModel
 
+from feature_builder.labels import Label
 from feature_builder.ops import Tensor
 from feature_builder.parsing.zones import DAY
 
@@ -36,10 +37,11 @@ class Statistic(BaseModel, frozen=True):
 class Counter(BaseModel, frozen=True):
     key: tuple[str, ...]  # its columns
     statistics: tuple[Statistic, ...]
+    label: str | None = None  # the key of the one that it counts, if the model has `labels`
 
     @property
     def name(self) -> str:
-        return "+".join(self.key)
+        return "+".join(self.key) + (f" for {self.label}" if self.label else "")
 
     @property
     def description(self) -> str:
@@ -62,6 +64,7 @@ class RequestTime(BaseModel, frozen=True):
     year: str | None = None
     month: str | None = None
     hour: str | None = None
+    offset: int = 0  # of the clock's zone, at whose midnight a day begins
 
 
 class Counters(BaseModel, frozen=True):
@@ -69,31 +72,37 @@ class Counters(BaseModel, frozen=True):
 
     time: RequestTime
     refresh: int  # seconds
-    offset: int  # of the clock's zone, so that a nightly refresh falls at its midnight
     half_lives: tuple[int, ...]
-    click_rate: float  # every rate starts from so many `prior_rows` at this one
-    prior_rows: float
+    click_rates: dict[str, float]  # by label's key, or under "". Every rate starts from its own
     each: tuple[Counter, ...] = ()
 
     @classmethod
-    def of_log(cls, time: RequestTime, refresh: int, offset: int, click_rate: float) -> Self:
+    def of_log(cls, time: RequestTime, refresh: int, click_rates: dict[str, float]) -> Self:
         """Return a definition with no counter yet."""
-        rows = max(3, 0.25 / min(click_rate, 1 - click_rate))
         # A sum that fades long before the next refresh tells nothing of the rows that see it.
         half_lives = tuple(each for each in _HALF_LIVES if each >= refresh / 8) or _HALF_LIVES[-1:]
         return cls(
             time=time,
             refresh=refresh,
-            offset=offset,
             half_lives=half_lives,
-            click_rate=click_rate,
-            prior_rows=rows,
+            click_rates=click_rates,
         )
 
-    def with_every_statistic(self, key: tuple[str, ...]) -> Counter:
+    def with_every_statistic(self, key: tuple[str, ...], label: str | None = None) -> Counter:
         decayed = [Statistic(measure=m, half_life=h) for m in _DECAYED for h in self.half_lives]
         seen = Statistic(measure="first seen"), Statistic(measure="last seen")
-        return Counter(key=key, statistics=(*decayed, *seen))
+        return Counter(key=key, statistics=(*decayed, *seen), label=label)
+
+    def prior(self, counter: Counter) -> tuple[float, float]:
+        """Return the shows and the clicks from which a counter's rates start."""
+        rate = self.click_rates[counter.label or ""]
+        shows = max(3, 0.25 / min(rate, 1 - rate))
+        return shows, shows * rate
+
+    def features_for(self, label: Label | None) -> list[str]:
+        """Return the names of those that count this label."""
+        own = [each for each in self.each if each.label == (label.key if label else None)]
+        return [AGE, *(name for counter in own for name in counter.feature_names)]
 
     @property
     def feature_names(self) -> list[str]:
@@ -115,7 +124,7 @@ class Counters(BaseModel, frozen=True):
 
     def periods(self, times: np.ndarray) -> np.ndarray:
         """Number the spans between refreshes."""
-        return ((times + self.offset) // self.refresh).astype(np.int64)
+        return ((times + self.time.offset) // self.refresh).astype(np.int64)
 
     def may_see(self, ages: Tensor) -> Tensor:
         """Take ages [B], in NumPy or in a graph, to whether each row may see its table.

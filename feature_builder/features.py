@@ -14,7 +14,8 @@ import tensorflow as tf
 
 from feature_builder.batch import FIRST_VALUE, MISSING, RARE
 from feature_builder.counter_lookup import looked_up
-from feature_builder.forest import Combination, TreeInput, combinations_of
+from feature_builder.forest import Combination, Forest, TreeInput, combinations_of
+from feature_builder.join_lookup import joined_columns
 from feature_builder.kinds import ByField, FeatureColumn, Field, Form
 from feature_builder.kinds.counted import binned
 from feature_builder.ops import Coded, Ops, Raw, each_value, fitted
@@ -38,7 +39,8 @@ def watched_slots(schema: Schema, ragged: bool) -> dict[str, slice]:
 def build_features(schema: Schema, tables: Path | None = None) -> "Features":
     """Return the schema's feature columns and field map, ready to encode raw tensors.
 
-    Counters are looked up in the files in the folder `tables`. Without it, they are all missing.
+    Counters and side tables are looked up in the files in the folder `tables`.
+    Without it, they are all missing.
     """
     return Features(schema, TensorFlowOps(tables))
 
@@ -72,10 +74,11 @@ class Features:
         raw, local = self._read(raw)
         ids = {f.name: _model_ids(f, local[f.name]) for f in fields if not f.is_leaf}
         leaf_ids = []
-        if forest := self.schema.forest:
-            inputs = self._tree_inputs(raw, local, forest.inputs)
-            leaves, encoded["margin"] = graph.walk(forest.trees, inputs, not self.ops.has_loops)
-            leaf_ids.append(leaves[:, : len(fields) - len(local)] + FIRST_VALUE)
+        for name, forest in self.schema.margins.items():
+            inputs = self._tree_inputs(raw, local, forest.inputs, forest)
+            leaves, encoded[name] = graph.walk(forest.trees, inputs, not self.ops.has_loops)
+            if len(fields) > len(local):
+                leaf_ids.append(leaves[:, : len(fields) - len(local)] + FIRST_VALUE)
         first_ids = np.array([field.runs[0][0] for field in fields], np.int32)[owners]
         scales = np.array([field.scale for field in fields], np.float32)[owners]
         watched = watched_slots(self.schema, ragged)
@@ -106,11 +109,15 @@ class Features:
 
     def tree_inputs(self, raw: Raw, inputs: Sequence[TreeInput]) -> tf.Tensor:
         """Return the float64 matrix [B, C] that trees with these inputs see."""
-        return self._tree_inputs(*self._read(raw), inputs)
+        return self._tree_inputs(*self._read(raw), inputs, self.schema.forest)
 
     def _read(self, raw: Raw) -> tuple[Raw, ByField]:
         """Return the columns with any counters' features, and the local ids of all but leaves."""
-        raw, schema = self._arranged(raw), self.schema
+        schema = self.schema
+        # A block of a log comes coded, and with the side tables' columns.
+        if not any(isinstance(column, Coded) for column in raw.values()):
+            raw = {**raw, **joined_columns(schema, raw, self.ops)}
+        raw = self._arranged(raw)
         local = self._local_ids(raw)
         if not (counters := schema.counters):
             return raw, local
@@ -191,9 +198,11 @@ class Features:
             kept |= dict.fromkeys(names, tf.cast(filled | _is_first(filled), tf.float32))
         return kept.values()
 
-    def _tree_inputs(self, raw: Raw, local: ByField, inputs: Sequence[TreeInput]) -> tf.Tensor:
+    def _tree_inputs(
+        self, raw: Raw, local: ByField, inputs: Sequence[TreeInput], forest: Forest | None
+    ) -> tf.Tensor:
         schema, columns = self.schema, []
-        if forest := schema.forest:  # a reused id is not the value on which the trees grew
+        if forest:  # a reused id is not the value on which the trees grew
             known = {n: forest.known_ids(n, schema.field(n).size) for n in forest.forgotten}
             local = local | {name: tf.gather(ids, local[name]) for name, ids in known.items()}
         for group in schema.groups:
@@ -201,13 +210,13 @@ class Features:
                 numbers = tf.unstack(each_value(raw[group], tf.identity), len(group))
                 raw = {**raw, **dict(zip(group, numbers, strict=True))}
         combined = _combined_ids(combinations_of(inputs), local)
-        # One op takes all of the counters, which come together, and in their own order.
+        # One op takes all of the counters, which come together.
         counted = [item.field for item in inputs if item.view == "counter"]
         for item in inputs:
             if item.view == "counter":
                 if schema.counters and item.field == counted[0]:
-                    assert counted == schema.counters.feature_names
-                    columns.append(raw[schema.counters.column])
+                    places = [schema.counters.feature_names.index(name) for name in counted]
+                    columns.append(tf.gather(raw[schema.counters.column], places, axis=1))
                 continue
             if item.combination:
                 columns.append(tf.gather(item.table, combined[item.combination]))

@@ -153,6 +153,16 @@ def combinations_of(inputs: Iterable[TreeInput]) -> list[Combination]:
     return list(dict.fromkeys(part for chain in chains for part in chain))
 
 
+def forest_file(folder: Path, label: str = "") -> Path:
+    """`label` is a key, if each label has trees of its own."""
+    return folder / (f"forest-{label}.npz" if label else "forest.npz")
+
+
+def lightgbm_file(folder: Path, label: str = "") -> Path:
+    """Return where LightGBM's own model of the same trees is."""
+    return folder / (f"lightgbm-{label}.txt" if label else "lightgbm.txt")
+
+
 @dataclass(frozen=True)
 class Forest:
     inputs: tuple[TreeInput, ...]
@@ -180,7 +190,7 @@ class Forest:
         ids[self.forgotten[name]] = RARE
         return ids
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, label: str = "") -> None:
         pairs = combinations_of(self.inputs)
         places: dict[object, int] = {pair: place for place, pair in enumerate(pairs)}
         described = {
@@ -192,11 +202,11 @@ class Forest:
         arrays |= {f"table_{place}": item.table for place, item in enumerate(self.inputs)}
         arrays |= {f"forgotten_{place}": ids for place, ids in enumerate(self.forgotten.values())}
         arrays |= {each.name: getattr(self.trees, each.name) for each in fields(Trees)}
-        np.savez_compressed(folder / "forest.npz", described=json.dumps(described), **arrays)
+        np.savez_compressed(forest_file(folder, label), described=json.dumps(described), **arrays)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        with np.load(folder / "forest.npz") as saved:
+    def load(cls, folder: Path, label: str = "") -> Self:
+        with np.load(forest_file(folder, label)) as saved:
             described = json.loads(str(saved["described"]))
             pairs: dict[int, Combination] = {}
             for place, ((first, second), sizes) in enumerate(described["pairs"]):

@@ -24,7 +24,9 @@ def serving_input_receiver(
         name: tf.compat.v1.placeholder_with_default(x, [None, *x.shape[1:]], f"input_{place}")
         for place, (name, x) in enumerate(defaults.items())
     }
-    vectors = {c.name: _checked(c, raw[c.name]) for c in schema.columns if c.form is Form.VECTOR}
+    vectors = {
+        c.name: _checked(c, raw[c.name]) for c in schema.input_columns if c.form is Form.VECTOR
+    }
     features = build_features(schema, tables).encode(raw | vectors, ragged)
     tf.identity(features.pop("padded_ids", features["ids"]), name=IDS)
     inputs = {own: raw[name] for name, own in schema.input_names().items()}
@@ -34,7 +36,7 @@ def serving_input_receiver(
 def missing_row(schema: Schema) -> dict[str, np.ndarray]:
     """Return a request of one row in which every column is missing."""
     row = {}
-    for column in schema.columns:
+    for column in schema.input_columns:
         if column.form is Form.VECTOR:
             row[column.name] = np.full((1, column.slots), np.nan, np.float32)
             continue
@@ -47,14 +49,14 @@ def missing_row(schema: Schema) -> dict[str, np.ndarray]:
 
 def _parsed(schema: Schema, serialized: tf.Tensor) -> dict[str, tf.Tensor]:
     spec = {}
-    for column in schema.columns:
+    for column in schema.input_columns:
         spec[column.name] = tf.io.RaggedFeature(tf.as_dtype(column.example_type))
         if column.has_values:
             spec[column.name + VALUES_SUFFIX] = tf.io.RaggedFeature(tf.float32)
     parsed = tf.io.parse_example(serialized, spec)
 
     raw, groups = {}, dict[tuple[str, Form], list[Column]]()
-    for column in schema.columns:
+    for column in schema.input_columns:
         if not column.holds_lists:
             groups.setdefault((column.example_type, column.form), []).append(column)
             continue

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -15,14 +15,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from feature_builder.ages import Ages
-from feature_builder.batch import RARE
+from feature_builder.batch import RARE, EncodedBatch
 from feature_builder.counters import Counters
 from feature_builder.errors import stored
-from feature_builder.forest import Forest
+from feature_builder.forest import Forest, forest_file, lightgbm_file
+from feature_builder.joins import Join
 from feature_builder.kinds import Column, Field, Form
 from feature_builder.kinds.counted import Counted
 from feature_builder.kinds.cross import Cross, Leaf
 from feature_builder.kinds.sequence import aligned_histories
+from feature_builder.labels import Label
 from feature_builder.layout import Layout
 from feature_builder.parsing.cells import VALUES_SUFFIX
 from feature_builder.registry import kind_named
@@ -42,6 +44,44 @@ class Schema:
     log_columns: tuple[str, ...] = ()  # all that its logs have had, also those that it leaves out
     ages: Ages = dataclasses.field(default_factory=Ages)
     counters: Counters | None = None
+    labels: tuple[Label, ...] = ()  # none for one plain label
+    forests: Mapping[str, Forest] = dataclasses.field(default_factory=dict)  # by label's key
+    label: Label | None = None  # if this is the view of one label's model
+    joins: tuple[Join, ...] = ()
+
+    @property
+    def input_columns(self) -> list[Column]:
+        """Those that a request carries, since no side table has them."""
+        joined = {name for join in self.joins for name in join.columns}
+        return [column for column in self.columns if column.name not in joined]
+
+    def of_label(self, label: Label) -> Self:
+        """Return the schema as that label's model sees it. This is never stored."""
+        return dataclasses.replace(
+            self,
+            counts=self.counts * (label.rows / self.rows),
+            rows=label.rows,
+            clicks=label.clicks,
+            forest=self.forests.get(label.key),
+            forests={},
+            label=label,
+        )
+
+    def labelled(self, rows: EncodedBatch) -> EncodedBatch:
+        """Give the rows the `labels` and `weights` that this schema's model is judged by."""
+        if self.label:
+            return rows.of_label(self.label.key).as_learned()
+        return rows.of_label(self.labels[0].key) if self.labels else rows
+
+    @property
+    def click_rate(self) -> float:
+        return self.labels[0].rate if self.labels and not self.label else self.clicks / self.rows
+
+    @property
+    def margins(self) -> dict[str, Forest]:
+        """Each forest, by the name of its logit among the encoded arrays."""
+        own = {f"{key}/margin": forest for key, forest in self.forests.items()}
+        return {"margin": self.forest} if self.forest else own
 
     def layout(self) -> Layout:
         slots = [field.slots for field in self.fields]
@@ -54,7 +94,7 @@ class Schema:
         padding_ids = tuple(np.repeat(padding, slots).tolist())
         vectors = tuple(map(names.index, self.vector_fields))
         histories = tuple({c.name: str(c.history_of) for c in group} for group in self.histories)
-        known = slot_fields, self.counts, self.clicks / self.rows, leaf_ids, names, padding_ids
+        known = slot_fields, self.counts, self.click_rate, leaf_ids, names, padding_ids
         unused = sum(field.usual_padding for field in self.fields)
         return Layout(*known, vectors, histories, self._shared_runs(), unused)
 
@@ -119,8 +159,8 @@ class Schema:
 
     def input_names(self) -> dict[str, str]:
         """The export's input for each column, and for each list's values."""
-        names = {column.name: column.input_name for column in self.columns}
-        lists = [column for column in self.columns if column.has_values]
+        names = {column.name: column.input_name for column in self.input_columns}
+        lists = [column for column in self.input_columns if column.has_values]
         return names | {c.name + VALUES_SUFFIX: c.input_name + VALUES_SUFFIX for c in lists}
 
     @functools.cached_property
@@ -209,6 +249,11 @@ class Schema:
         }
         if self.counters:
             described["counters"] = self.counters.model_dump()
+        if self.joins:
+            described["joins"] = [join.model_dump() for join in self.joins]
+        if self.labels:
+            described["labels"] = [label.model_dump() for label in self.labels]
+            described["forests"] = list(self.forests)
         (folder / "schema.json").write_text(json.dumps(described, indent=1))
         words = pa.schema({"field": pa.string(), "token": pa.string()})
         with pq.ParquetWriter(folder / "vocabularies.parquet", words) as writer:
@@ -218,6 +263,8 @@ class Schema:
         self.ages.save(folder)
         if self.forest:
             self.forest.save(folder)
+        for key, forest in self.forests.items():
+            forest.save(folder, key)
 
     @classmethod
     def load(cls, folder: Path, migrate: Callable[[dict], dict] = dict) -> Self:
@@ -237,13 +284,21 @@ class Schema:
             described["log_columns"] = tuple(described.get("log_columns", ()))
             if "counters" in described:
                 described["counters"] = Counters.model_validate(described["counters"])
+            described["labels"] = tuple(map(Label.model_validate, described.get("labels", ())))
+            described["joins"] = tuple(map(Join.model_validate, described.get("joins", ())))
         with stored(folder / "counts.npy") as file:
             counts = np.load(file)
-        with stored(folder / "forest.npz") as file:
-            forest = (
-                Forest.load(folder) if (folder / "lightgbm.txt").exists() or file.exists() else None
-            )
+        has_trees = lightgbm_file(folder).exists() or forest_file(folder).exists()
+        forest = _forest_in(folder) if has_trees else None
+        described["forests"] = {
+            key: _forest_in(folder, key) for key in described.get("forests", ())
+        }
         return cls(columns, fields, counts, **described, forest=forest, ages=Ages.load(folder))
+
+
+def _forest_in(folder: Path, label: str = "") -> Forest:
+    with stored(forest_file(folder, label)):
+        return Forest.load(folder, label)
 
 
 def _fields_from(

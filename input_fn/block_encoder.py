@@ -31,7 +31,8 @@ class Encoder:
         self.parser, self._counters = Parser(schema, notes), schema.counters
         self._columns = [column for column in schema.columns if column.form is not Form.VECTOR]
         self._vectors = [column for column in schema.columns if column.form is Form.VECTOR]
-        layout, trees = schema.layout(), schema.forest.trees.roots.size if schema.forest else 0
+        layout = schema.layout()
+        trees = sum(forest.trees.roots.size for forest in schema.margins.values())
         self._rows_at_once = max(_CELLS_AT_ONCE // max(layout.entries, 2 * trees), 16)
         self._padding = np.array(layout.padding_ids, np.int32)
         self._groups = schema.groups

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,20 +65,27 @@ class ParsedBlock:
     cells: dict[str, Cells]
     distinct: dict[str, pa.StringArray | np.ndarray]  # what each of the cells' tokens stands for
     vectors: dict[str, np.ndarray]  # float32 [B, D]
+    joined: frozenset[str] = frozenset()  # the columns that come from side tables
 
 
 class Parser:
     """Whatever a model cannot read of a block is refused here."""
 
-    def __init__(self, schema: Schema, notes: Notes) -> None:
-        self._schema, self._notes, self._formats = schema, notes, formats_of(schema.columns)
-        self._columns = [column for column in schema.columns if column.form is not Form.VECTOR]
-        self._vectors = [column for column in schema.columns if column.form is Form.VECTOR]
+    def __init__(
+        self, schema: Schema, notes: Notes, columns: Sequence[Column] | None = None
+    ) -> None:
+        """By default it reads all of the schema's columns."""
+        self._schema, self._notes, self._all = schema, notes, columns or schema.columns
+        self._joined = frozenset(name for join in schema.joins for name in join.columns)
+        self._formats = formats_of(self._all)
+        self._columns = [column for column in self._all if column.form is not Form.VECTOR]
+        self._vectors = [column for column in self._all if column.form is Form.VECTOR]
 
     def parse(self, block: RawBatch, decimal: Decimal | None) -> ParsedBlock:
         """The block must have rows."""
-        block = with_parsed_lists(block, self._schema.columns)
+        block = with_parsed_lists(block, self._all)
         self._note_total(block)
+        self._note_unmatched(block)
         found = self._spellings(block)
         cells = {c.name: _cells(c, found.get(c.name), block) for c in self._columns}
         check_first_index(self._schema, cells, block.path)
@@ -86,11 +93,11 @@ class Parser:
             cells[name] = own if self._formats[name].aligned_with else own.without_gaps()
         vectors = {c.name: _vectors(c, found.get(c.name), block, decimal) for c in self._vectors}
         distinct = {c.name: self._parse(c, cells[c.name], block, decimal) for c in self._columns}
-        return ParsedBlock(block, cells, distinct, vectors)
+        return ParsedBlock(block, cells, distinct, vectors, self._joined)
 
     def _spellings(self, block: RawBatch) -> dict[str, str]:
         """Return the block's name for each of the model's columns that it has."""
-        names = [column.name for column in self._schema.columns]
+        names = [column.name for column in self._all]
         if block.case_sensitive:
             found = {name: name for name in names if name in block.columns}
         else:
@@ -132,6 +139,12 @@ class Parser:
             first = cells.tokens[int(cells.index[entries.argmax()])].as_py()[:40]
             rows = cells.any_entry(entries)
             self._notes.add(column, what, rows, lambda row: f'{block.place(row)} ("{first}")')
+
+    def _note_unmatched(self, block: RawBatch) -> None:
+        if block.unmatched is not None:
+            for join, rows in zip(self._schema.joins, block.unmatched.T, strict=False):
+                what = "not in its side table, whose columns are then missing"
+                self._notes.add(join.key, what, rows > 0, block.place)
 
     def _note_total(self, block: RawBatch) -> None:
         if not block.columns:

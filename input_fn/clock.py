@@ -29,6 +29,7 @@ class Clock(BaseModel, frozen=True):
     year: str | None = None
     month: str | None = None
     hour: str | None = None
+    arrivals: dict[str, "Clock"] = {}  # by column, how to read the times at which labels arrive
 
     @property
     def columns(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Find a log's clock, from its first rows and its folders, so that all partitions read it alike."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -69,6 +70,33 @@ def named_clock(log: Log, name: str, features: Features) -> Clock:
     raise InputError(f'--time "{name}" holds no date or number. Name another column. {hint}')
 
 
+def with_arrivals(log: Log, features: Features) -> Log:
+    """Settle how to read the times at which the log's late labels arrive."""
+    arrivals = {}
+    for target in (target for target in log.targets if target.time):
+        name, option = str(target.time), f"[labels.{target.name}] time"
+        if not (log.clock and log.clock.has_days):
+            raise InputError(f"{option} needs the time of each row too. Name it with --time.")
+        if match_names([name], log.clock.columns):
+            raise InputError(f'{option} "{name}" is the clock. Name when the label arrived.')
+        column_of(next(_batches_with_rows(log.with_head_apart())), name, option)
+        try:
+            own = named_clock(log, name, features)
+        except InputError as error:
+            raise InputError(str(error).replace("--time", option)) from error
+        if own.has_dates != log.clock.has_dates:
+            raise InputError(
+                f'{option} "{name}" must tell the time as the clock "{log.clock.column}" does: '
+                "both in dates, or both in numbers of days."
+            )
+        zone = _options_of(name, features).zone or (log.clock.zone if own.zone == UTC else own.zone)
+        layout = own.layout if own.has_dates else DAYS
+        arrivals[name] = Clock(column=name, layout=layout, zone=zone)
+    if not (log.clock and arrivals):
+        return log
+    return dataclasses.replace(log, clock=log.clock.model_copy(update={"arrivals": arrivals}))
+
+
 def find_clock(log: Log, features: Features) -> FoundClock:
     """Choose the column that plainly says when each row happened, or else folders of days."""
     folders = _folders(log)
@@ -92,6 +120,15 @@ def find_clock(log: Log, features: Features) -> FoundClock:
     if likely:
         return FoundClock(None, f"{names} may each say when a row happened, and they differ")
     return FoundClock(None, f"the times in {names} do not seem to say when each row happened")
+
+
+def clocks_of_columns(log: Log, batch: RawBatch) -> list[Clock]:
+    """Return one for each of a batch's columns that holds times, or numbers of days."""
+    found = {name: _candidate(log, batch, name, {}) for name in batch.columns}
+    days = [name for name, own in found.items() if not own and time_columns.names_a_day(name)]
+    return [own.clock for own in found.values() if own] + [
+        Clock(column=n, layout=DAYS) for n in days
+    ]
 
 
 def _most_likely(candidates: list[_Candidate], batch: RawBatch) -> list[_Candidate]:

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,15 +13,27 @@ import pyarrow.compute as pc
 from feature_builder.errors import InputError, suggestion
 from feature_builder.parsing.cells import Cells, cells_of
 from feature_builder.parsing.numbers import Decimal, mark_of_counts, parse_numbers, spells_missing
+from feature_builder.parsing.zones import DAY
 from input_fn.clock import Clock
 from input_fn.files import list_files
 from input_fn.readers import batches_of_table, format_of, limits, match_names, read
 from input_fn.readers.stream import CHUNKED_FORMATS, files_of
+from input_fn.side_table import SideTables
 from input_fn.source import FileRanges, RawBatch, Source
 
 _WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n": 0}
 _HEAVIEST = 1e30
 _NEARLY_FULL = 0.999  # a mean of 1, but for rounding
+
+
+class Target(NamedTuple):
+    """How to read one of a log's labels."""
+
+    name: str
+    positive: str | None = None
+    given: int | None = None  # the place of the label that it needs
+    time: str | None = None  # the column that says when it arrived, if that may be late
+    window: float = 0  # the seconds within which it must, to count
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,9 @@ class Log:
     needs_times: bool = False  # a row with no time is bad. Otherwise it has its neighbour's.
     weight_scale: float = 1.0
     without_days: Sequence[int] = ()  # of the clock; their rows are dropped
+    targets: Sequence[Target] = ()  # all labels, the source's first, unless that is plain and alone
+    known_until: float | None = None  # up to when it holds every late label that has arrived
+    side_tables: SideTables | None = None  # whose columns the labelled rows get
     # Of a partition: its first row's number, the whole log's non-click, and any parsed batches.
     first_row: int = 0
     non_click: float | None = None
@@ -43,7 +59,14 @@ class Log:
 
     @property
     def target_columns(self) -> list[str]:
-        return [name for name in (self.source.label, self.weight, self.impressions) if name]
+        others = [name for target in self.targets for name in (target.name, target.time)]
+        return [
+            name for name in (self.source.label, self.weight, self.impressions, *others) if name
+        ]
+
+    @property
+    def has_late_labels(self) -> bool:
+        return any(target.time for target in self.targets)
 
     def batches(self) -> Iterator[RawBatch]:
         if self.table is None:
@@ -56,6 +79,8 @@ class Log:
     def labelled(self) -> Iterator[RawBatch]:
         first_row = self.first_row
         for batch in (load() for load in self.stored) if self.stored else self._read_labels():
+            if self.known_until is not None:
+                batch = replace(batch, known_until=np.full(batch.rows, self.known_until))
             yield replace(batch, first_row=first_row)
             first_row += batch.rows
 
@@ -109,7 +134,8 @@ class Log:
             negatives = set() if self.non_click is None else {self.non_click}
         for batch in self.batches():
             if batch.rows:
-                yield self._of_wanted_days(self._label(batch, negatives))
+                batch = self._of_wanted_days(self._label(batch, negatives))
+                yield self.side_tables.added_to(batch) if self.side_tables else batch
             else:
                 groups = np.zeros(0, np.int64) if self.group else None
                 yield replace(batch, groups=groups, times=np.zeros(0) if self.clock else None)
@@ -123,16 +149,18 @@ class Log:
     def _label(self, batch: RawBatch, negatives: set[float]) -> RawBatch:
         rows = _Rows(batch, self)
         weights = rows.weights() * self.weight_scale
-        if self.impressions:
-            shown = rows.amounts(self.impressions, "--impressions")
-            clicks = rows.amounts(self.source.label, "--label")
-            rows.refuse(clicks > shown, self.source.label, f'more than its "{self.impressions}"')
-            labels, weights = clicks / np.where(shown > 0, shown, 1), weights * shown
-        else:
-            labels = rows.labels(negatives)
+        shown = rows.amounts(self.impressions, "--impressions") if self.impressions else None
+        first, *others = self.targets or [Target(self.source.label, self.positive)]
+        columns = [rows.labels(first, shown, negatives)]
+        columns += [rows.labels(target, shown, set()) for target in others]
         groups = rows.groups(self.group) if self.group else None
         batch = rows.with_times(self.clock) if self.clock else batch
-        labels, weights = np.where(rows.bad, 0, labels), np.where(rows.bad, 0, weights)
+        if self.targets:
+            batch = rows.with_outcomes(batch, np.stack(columns, axis=1))
+        labels = np.where(
+            rows.bad, 0, columns[0] if batch.outcomes is None else batch.outcomes[:, 0]
+        )
+        weights = np.where(rows.bad, 0, weights if shown is None else weights * shown)
         skipped = batch.skipped + int(rows.bad.sum())
         return replace(batch, labels=labels, weights=weights, skipped=skipped, groups=groups)
 
@@ -188,7 +216,7 @@ class _Rows:
     def with_times(self, clock: Clock) -> RawBatch:
         times = clock.read(self._batch)
         is_known = np.zeros(self._batch.rows, bool) if times is None else np.isfinite(times)
-        if self._log.needs_times and not is_known.all():
+        if (self._log.needs_times or self._log.has_late_labels) and not is_known.all():
             for name in clock.columns:
                 column_of(self._batch, name, "--time")
             expected = "a date or a time" if clock.has_dates else "a number, as in the first rows"
@@ -203,19 +231,65 @@ class _Rows:
         digests = b"".join(hashlib.blake2b(token, digest_size=8).digest() for token in tokens)
         return np.frombuffer(digests, "<i8")[cells.index]
 
-    def labels(self, negatives: set[float]) -> np.ndarray:
-        name = self._log.source.label
+    def with_outcomes(self, batch: RawBatch, outcomes: np.ndarray) -> RawBatch:
+        """Take the labels [B, L] as written. One that arrived after its window does not count."""
+        targets, arrivals = self._log.targets, np.full(outcomes.shape, np.nan)
+        for place, target in enumerate(targets):
+            if target.given is not None:
+                reason = f'but it needs "{targets[target.given].name}", which this row lacks'
+                self.refuse(outcomes[:, place] > outcomes[:, target.given], target.name, reason)
+        for place, target in enumerate(targets):
+            if target.time:
+                arrivals[:, place] = self._arrivals(batch, target, outcomes[:, place] > 0)
+                outcomes[:, place] = np.isfinite(arrivals[:, place])
+        for _ in targets:  # a label falls with the one that it needs, down a funnel of any length
+            for place, target in enumerate(targets):
+                if target.given is not None:
+                    outcomes[:, place] = outcomes[:, [place, target.given]].min(axis=1)
+        outcomes[self.bad], arrivals[outcomes == 0] = 0, np.nan
+        arrivals[self.bad] = np.nan
+        return replace(
+            batch, outcomes=outcomes, arrivals=arrivals if self._log.has_late_labels else None
+        )
+
+    def _arrivals(self, batch: RawBatch, target: Target, has_label: np.ndarray) -> np.ndarray:
+        name, clock = str(target.time), self._log.clock
+        assert clock
+        if (times := clock.arrivals[name].read(batch)) is None:
+            if not batch.sparse:
+                column_of(batch, name, f"[labels.{target.name}] time")
+            times = np.full(batch.rows, np.nan)
+        shown = np.zeros(batch.rows) if batch.times is None else batch.times
+        self.refuse(has_label & np.isnan(times), target.name, f'but "{name}" does not say when')
+        # A date alone is before the row's own time of that day, and two clocks may disagree a bit.
+        self.refuse(has_label & (times <= shown - DAY), name, f'before the row\'s "{clock.column}"')
+        # Such a label is known only at the end of its day, unless the rows too have dates alone.
+        is_mere_date = _is_midnight(times, clock) & ~_is_midnight(shown, clock)
+        times = np.maximum(np.where(is_mere_date, times + DAY - 1, times), shown)
+        in_time = times - shown <= target.window + is_mere_date * DAY
+        return np.where(has_label & in_time, np.minimum(times, shown + target.window), np.nan)
+
+    def labels(self, target: Target, shown: np.ndarray | None, negatives: set[float]) -> np.ndarray:
+        """Given how often each row was `shown`, the label counts clicks."""
+        name = target.name
+        if shown is not None:
+            clicks = self.amounts(name, "--label")
+            self.refuse(clicks > shown, name, f'more than its "{self._log.impressions}"')
+            return clicks / np.where(shown > 0, shown, 1)
         cells = column_of(self._batch, name, "--label")
         words = pc.utf8_lower(pc.utf8_trim_whitespace(cells.tokens))
         numbers = _as_numbers(words)
-        if (positive := self._log.positive) is not None:
-            self.refuse(spells_missing(words)[cells.index], name, "expected a value")
+        # A join leaves the cell empty where no later label has come.
+        may_be_empty = bool(target.time) or target.given is not None
+        is_empty = spells_missing(words)[cells.index]
+        if (positive := target.positive) is not None:
+            self.refuse(is_empty & (not may_be_empty), name, "expected a value")
             wanted = pa.array([positive.strip().lower()])
             same_word = pc.is_in(words, wanted).to_numpy(zero_copy_only=False)
             return (same_word | (numbers == _as_numbers(wanted)))[cells.index].astype(float)
         labels = numbers[cells.index]
         self.refuse(
-            ~np.isin(labels, (-1, 0, 1)),
+            ~np.isin(labels, (-1, 0, 1)) & ~(is_empty & may_be_empty),
             name,
             "expected 0 or 1. Name the value that means a click with --positive, or, if it counts "
             "clicks, pass --impressions COL",
@@ -238,6 +312,11 @@ class _Rows:
                 "--skip-bad-rows drops such rows."
             )
         self.bad |= rows
+
+
+def _is_midnight(times: np.ndarray, clock: Clock) -> np.ndarray:
+    known = np.nan_to_num(times)
+    return clock.days(known) != clock.days(known - 1)
 
 
 def _as_numbers(words: pa.Array) -> np.ndarray:

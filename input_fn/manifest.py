@@ -9,12 +9,15 @@ from pydantic import BaseModel
 
 from feature_builder.errors import stored
 from feature_builder.inference.infer import ColumnReport
+from feature_builder.labels import Label
 from feature_builder.profile import Profile
 from feature_builder.schema import Schema
 from input_fn.clock import Clock
 from input_fn.dropout import Dropout
 from input_fn.prepare.count import Totals
 from input_fn.records import Records
+
+_USES = ("train", "valid", "spare")
 
 
 class Manifest(BaseModel, frozen=True):
@@ -34,17 +37,30 @@ class Manifest(BaseModel, frozen=True):
         with stored(folder / "manifest.json") as file:
             return cls.model_validate_json(file.read_bytes())
 
+    def of_label(self, label: Label | None) -> Self:
+        key = label.key if label else None
+        own = {use: getattr(self, use).model_copy(update={"label": key}) for use in _USES}
+        return self.model_copy(update=own)
+
 
 class Prepared:
-    seconds_for_trees = 0.0  # if this process has grown them
-
     def __init__(
         self, schema: Schema, manifest: Manifest, folder: Path, dropout: Dropout | None = None
     ) -> None:
         self.schema, self.manifest, self.folder, self.dropout = schema, manifest, folder, dropout
+        self.seconds_for_trees = 0.0  # if this process has grown them
         self.train = manifest.train.under(folder)
         self.valid = manifest.valid.under(folder)
         self.spare = manifest.spare.under(folder)
+
+    def of_label(self, label: Label) -> "Prepared":
+        """Return the rows as one label's model sees them. `input_fn` needs a `copied` one."""
+        manifest = self.manifest.of_label(label)
+        return Prepared(self.schema.of_label(label), manifest, self.folder, self.dropout)
+
+    def copied(self, folder: Path) -> "Prepared":
+        own = {name: getattr(self, name).copied(folder / name) for name in _USES}
+        return Prepared(self.schema, self.manifest.model_copy(update=own), folder, self.dropout)
 
     def sample(self, parts: int) -> "Prepared":
         """Return one shard in every `parts`, as a smaller log with id counts of its own."""
@@ -73,7 +89,7 @@ class Prepared:
         self._save_manifest()
 
     def _save_manifest(self) -> None:
-        movable = {name: getattr(self, name).under(Path()) for name in ("train", "valid", "spare")}
+        movable = {name: getattr(self, name).under(Path()) for name in _USES}
         text = self.manifest.model_copy(update=movable).model_dump_json(indent=1)
         (self.folder / "manifest.json").write_text(text, encoding="utf-8")
 

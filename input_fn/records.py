@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from feature_builder.batch import BY_SLOT, EncodedBatch
 from feature_builder.errors import Damaged, stored
@@ -24,6 +24,8 @@ class Records(BaseModel, frozen=True):
     arrays: tuple[str, ...]
     values: tuple[float, ...] | None  # where every row has the same, they are not stored
     padding: tuple[tuple[int, int], ...] = ()  # of ragged rows: (a padding id, its slots)
+    # With a label's key, `batches` yields the rows that it learns from, which may be fewer.
+    label: str | None = Field(default=None, exclude=True)
 
     @property
     def padding_ids(self) -> np.ndarray:
@@ -58,7 +60,20 @@ class Records(BaseModel, frozen=True):
             if sum(len(rows["ids"]) for rows in parts) != count:
                 raise Damaged(file)
             for rows in parts:
-                yield rows.with_values(self.values)
+                if self.label:
+                    rows = rows.of_label(self.label).as_learned().with_weight()
+                if rows.size:
+                    yield rows.with_values(self.values)
+
+    def copied(self, stem: Path) -> "Records":
+        """Write what `batches` yields, in that order."""
+        values = None if self.values is None else np.array(self.values)
+        entries = self.rows and sum(file.stat().st_size for file in self.files) // self.rows // 4
+        writer = RecordWriter(stem, self.slots, values, None, 0, entries if self.padding else None)
+        for rows in self.model_copy(update={"values": None}).batches():
+            writer.add(rows)
+        copy = writer.close()
+        return copy if copy.rows else self.with_shards([])
 
     def check(self) -> None:
         """Read every shard. `tf.data` takes one that is cut between two records for whole."""

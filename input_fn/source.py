@@ -11,7 +11,16 @@ from feature_builder.sampling import uniform
 from input_fn.files import LogFile
 
 _NOT_YET = functools.partial(np.zeros, 0)
-_BY_ROW = ("labels", "weights", "groups", "times", "borrows_time", "train", "valid")
+_BY_ROW: tuple[str, ...] = (
+    "labels",
+    "weights",
+    "groups",
+    "times",
+    "borrows_time",
+    "train",
+    "valid",
+)
+_BY_ROW += ("outcomes", "arrivals", "known_until", "known_since", "unmatched")
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,13 @@ class Places:
         return Places(self.prefix, np.asarray(self.numbers)[rows])
 
 
+def taken_cells(column: pa.Array, rows: np.ndarray | pa.Array) -> pa.Array:
+    """As `take`, whose dictionary would keep the values of the rows that are left out."""
+    taken = column.take(rows)
+    is_coded = pa.types.is_dictionary(column.type)
+    return taken.dictionary_decode().dictionary_encode() if is_coded else taken
+
+
 @dataclass(frozen=True)
 class RawBatch:
     """B consecutive rows of one file, with their columns as Arrow arrays.
@@ -86,6 +102,12 @@ class RawBatch:
     groups: np.ndarray | None = None  # [B] keys, if the log names a column of groups
     times: np.ndarray | None = None  # [B] Unix seconds, never NaN, if the rows have the log's clock
     borrows_time: np.ndarray | None = None  # [B] which rows had none, and have a neighbour's
+    outcomes: np.ndarray | None = None  # [B, L] every label, if the log has `targets`
+    # With late labels: when each arrived, or else NaN; and up to when the log knows of arrivals.
+    arrivals: np.ndarray | None = None  # [B, L]
+    known_until: np.ndarray | None = None  # [B]
+    known_since: np.ndarray | None = None  # [B] of a restated row, its earlier `known_until`
+    unmatched: np.ndarray | None = None  # [B, J] once joined: 1 where a side table has no entry
 
     # A `Split` adds each row's weight [B] in each use.
     train: np.ndarray = field(default_factory=_NOT_YET)
@@ -98,6 +120,11 @@ class RawBatch:
     @property
     def row_numbers(self) -> np.ndarray:
         return self.first_row + np.arange(self.rows)
+
+    @property
+    def is_new(self) -> np.ndarray:
+        """Mark the rows that are impressions, and do not merely restate one."""
+        return np.ones(self.rows, bool) if self.known_since is None else np.isnan(self.known_since)
 
     def taken(self, rows: Sequence[int] | np.ndarray) -> "RawBatch":
         place = self.place  # as a closure over `self` would keep all of its rows alive

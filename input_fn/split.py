@@ -55,7 +55,8 @@ class Split:
     The latest need a clock. Unless the log `needs_times`, random rows stand in for them where its
     times cannot set a fair sample apart.
 
-    `sample_rate` thins the training rows. With a `window` of `positions`, no other row is used,
+    `sample_rate` thins the training rows, and `negative_rate` those with no label at all, whose
+    weights then make up for it. With a `window` of `positions`, no other row is used,
     and those held out are random ones. If the log has groups, each is held out or thinned whole,
     and its time is that of its earliest row.
     """
@@ -68,9 +69,10 @@ class Split:
         fraction: float = 0.1,
         seed: int = 0,
         sample_rate: float = 1.0,
+        negative_rate: float = 1.0,
         window: tuple[float, float] | None = None,
     ) -> None:
-        self._sample_rate, self._window = sample_rate, window
+        self._sample_rate, self._negative_rate, self._window = sample_rate, negative_rate, window
         self.log, self.valid, self._seed = log, valid, seed
         self._fraction = 0.0 if valid else fraction
         self._replay: list[RawBatch] | None = None
@@ -122,6 +124,9 @@ class Split:
             if self._sample_rate < 1:
                 units = batch.row_numbers if batch.groups is None else batch.groups
                 train *= uniform(units, self._seed + 2) < self._sample_rate
+            if (rate := self._negative_rate) < 1 and batch.outcomes is not None:
+                stays = uniform(batch.row_numbers, self._seed + 1) < rate
+                train *= np.where(batch.outcomes.any(axis=1), 1, stays / rate)
             yield replace(batch, train=train, valid=valid)
 
     def all_batches(self) -> Iterator[RawBatch]:

@@ -14,7 +14,7 @@ from feature_builder.errors import stored
 from feature_builder.parsing.cells import VALUES_SUFFIX
 from feature_builder.sampling import uniform
 from input_fn.readers import match_names
-from input_fn.source import Places, RawBatch
+from input_fn.source import Places, RawBatch, taken_cells
 
 _NUMBERS = "\0"  # starts the name of an array that is no column, such as the labels
 _OPTIONS = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
@@ -27,11 +27,14 @@ class StoredBatch:
     file: Path
     offset: int
     rows: np.ndarray  # their places in the batch as it was written
+    known_until: float | None = None  # in place of what was written
 
     def __call__(self) -> RawBatch:
         with stored(self.file), pa.OSFile(str(self.file)) as stream:
             stream.seek(self.offset)
             batch = _from_table(pa.ipc.open_stream(stream).read_all())
+        if self.known_until is not None:
+            batch = replace(batch, known_until=np.full(batch.rows, self.known_until))
         return batch if len(self.rows) == batch.rows else batch.taken(self.rows)
 
 
@@ -75,6 +78,9 @@ class StoredRows:
                 batches.append(replace(batch, rows=batch.rows[own]))
         return StoredRows(batches)
 
+    def with_labels_known_until(self, time: float) -> "StoredRows":
+        return StoredRows([replace(batch, known_until=time) for batch in self.batches])
+
     def sample(self, count: int) -> "StoredRows":
         return self.where(self.is_in_sample(count))
 
@@ -105,25 +111,27 @@ def _as_table(batch: RawBatch, used: np.ndarray) -> pa.Table:
     place = batch.place
     if not isinstance(place, Places):
         place = Places(f"{batch.path} row", batch.row_numbers + 1)
-    arrays = {name: _taken(column, used) for name, column in batch.columns.items()}
+    arrays: dict[str, Any] = dict(batch.columns)
+    if len(used) < batch.rows:
+        arrays = {name: taken_cells(column, used) for name, column in arrays.items()}
     arrays[_NUMBERS + "place"] = np.asarray(place.taken(used).numbers)
     described: dict[str, Any] = {"place": place.prefix}
     for field in dataclasses.fields(batch):
         value = getattr(batch, field.name)
         if isinstance(value, np.ndarray) and len(value) and field.name not in ("train", "valid"):
-            arrays[_NUMBERS + field.name] = value[used]
+            own = value[used]
+            if own.ndim == 2:
+                own = pa.FixedSizeListArray.from_arrays(own.ravel(), own.shape[1])
+            arrays[_NUMBERS + field.name] = own
         elif isinstance(value, bool | str | frozenset):
             described[field.name] = sorted(value) if isinstance(value, frozenset) else value
     return pa.table(arrays, metadata={"batch": json.dumps(described)})
 
 
-def _taken(column: pa.Array, rows: np.ndarray) -> pa.Array:
-    """A dictionary would keep the values of the rows that are left out."""
-    if len(rows) == len(column):
-        return column
-    taken = column.take(rows)
-    is_coded = pa.types.is_dictionary(column.type)
-    return taken.dictionary_decode().dictionary_encode() if is_coded else taken
+def _as_numpy(array: pa.Array) -> np.ndarray:
+    if pa.types.is_fixed_size_list(array.type):
+        return array.flatten().to_numpy().reshape(-1, array.type.list_size)
+    return array.to_numpy(zero_copy_only=False)
 
 
 def _from_table(table: pa.Table) -> RawBatch:
@@ -134,7 +142,7 @@ def _from_table(table: pa.Table) -> RawBatch:
     columns = {}
     for name in table.column_names:
         if name.startswith(_NUMBERS):
-            fields[name.removeprefix(_NUMBERS)] = table[name].to_numpy()
+            fields[name.removeprefix(_NUMBERS)] = _as_numpy(table[name].combine_chunks())
         else:
             columns[name] = table[name].chunk(0)
     fields["place"] = Places(described["place"], fields["place"])

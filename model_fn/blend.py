@@ -16,7 +16,7 @@ def model_fn(
         raise ValueError("a blend does not train. Train each member by its own model_fn.")
     logits = {}
     for name in batch.settings.members:
-        own = {"settings": batch.settings.member(name), "scope": f"{batch.scope}{name}/"}
+        own = {"settings": batch.settings.part(name), "scope": f"{batch.scope}{name}/"}
         spec = spec_of(name).load()(features, labels, mode, params | own | {"is_measured": False})
         logits[name] = spec.predictions["learned"]
         batch.attention |= head.attention_of(spec.predictions)

@@ -186,6 +186,9 @@ _FWFM = replace(
 # It learns nothing itself. `ctr_estimator.ensemble.members` chooses the models that do.
 BLEND = ModelSpec(model_fn="model_fn.blend:model_fn", trees=True, fused_lookups=True)
 
+# Nor does this one, which holds a model for each label.
+LABELS = ModelSpec(model_fn="model_fn.labels:model_fn")
+
 BUILT_IN = {
     "lr": _LR,
     "poly2": ModelSpec(

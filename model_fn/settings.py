@@ -50,14 +50,15 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     negative_rate: float = 1.0  # the fraction of non-clicks in the training input
     output: Output = Output()
     members: dict[str, "Settings"] = {}  # by model, if this one is their blend
+    labels: dict[str, "Settings"] = {}  # by key, if each label has a model of its own
 
     seed: int = 0
     threads: int = 1
     fused: bool = False  # use the C++ ops, where the model and optimizer have them
 
-    def member(self, name: str) -> "Settings":
-        """Return a member's settings, for the machine that these are for."""
-        own = self.members[name]
+    def part(self, name: str) -> "Settings":
+        """Return a member's or a label's settings, for the machine that these are for."""
+        own = (self.members or self.labels)[name]
         return own.model_copy(update={"threads": self.threads, "fused": self.fused and own.fused})
 
     @property

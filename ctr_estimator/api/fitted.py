@@ -23,7 +23,7 @@ from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.drift import Figures
 from ctr_estimator.scoring.scorer import Scorer
 from feature_builder.errors import InputError, stored
-from input_fn.enrich.table import SERVED
+from input_fn.enrich.tables import table_files
 
 Files = dict[str, bytes]  # by their paths in a run directory
 
@@ -48,7 +48,7 @@ class Description(BaseModel, frozen=True):
         if saved := description.saved_description(version.run):
             with stored(version.run.path / description.FILE):
                 return cls.model_validate(saved)
-        names = tuple(column.name for column in version.model.schema.columns)
+        names = tuple(column.name for column in version.model.schema.input_columns)
         return cls(inputs=Inputs(kind="named", names=names, width=len(names)))
 
 
@@ -105,7 +105,7 @@ class Fitted:
             files = {f"{record.prepared}/{f.name}": f.read_bytes() for f in Path(folder).iterdir()}
         for file in (
             *run.path.glob(f"{record.checkpoint}.*"),
-            *(run.path / record.table_folder).glob(SERVED),
+            *table_files(run.path / record.table_folder),
         ):
             files[run.relative(file)] = file.read_bytes()
         return files | {

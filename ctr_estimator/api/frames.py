@@ -72,9 +72,8 @@ class Inputs(BaseModel, frozen=True):
     width: int
 
     @classmethod
-    def of(cls, frame: Frame, label: str | None = None) -> Self:
-        """`label` names the column that holds the labels, if the frame has one."""
-        labels = match_names([label] if label else [], frame.names).values()
+    def of(cls, frame: Frame, label_columns: Sequence[str] = ()) -> Self:
+        labels = match_names(label_columns, frame.names).values()
         names = tuple(name for name in frame.names if name not in labels)
         return cls(kind=frame.kind, names=names, width=frame.shape[1] - len(labels))
 

@@ -31,6 +31,7 @@ from ctr_estimator.system import runtime
 from ctr_estimator.system.console import Console
 from ctr_estimator.train import train
 from feature_builder.errors import InputError, suggestion, with_arguments
+from feature_builder.labels import output_names
 from model_fn.registry import spec_of
 
 FilePath = str | os.PathLike[str]
@@ -107,7 +108,7 @@ class CTRModel(ClassifierMixin, BaseEstimator):
         valid: Any = None,
         overwrite: bool = False,
     ) -> Self:
-        """Train as `train` does. `label` is a column's name, or the labels themselves.
+        """Train as `train` does. `label` is the labels themselves, or names one column or several.
 
         `valid` is a frame that holds its labels, or `(X, y)`, or `(X, y, sample_weight)`.
         """
@@ -142,7 +143,7 @@ class CTRModel(ClassifierMixin, BaseEstimator):
     @_also_x_and_y
     def predict_proba(self, frame: Any) -> np.ndarray:
         """Return [rows, 2]: the probability of each of `classes_`."""
-        click = self._click_probabilities(frame)
+        click = self.probabilities(frame)["probability"]
         is_click_first = self._require_fitted().description.classes.is_click_first
         return np.stack([click, 1 - click] if is_click_first else [1 - click, click], axis=1)
 
@@ -150,7 +151,24 @@ class CTRModel(ClassifierMixin, BaseEstimator):
     def predict(self, frame: Any, threshold: float = 0.5) -> np.ndarray:
         """Return each row's class: that of a click, if its probability reaches the threshold."""
         classes = np.array(self._require_fitted().description.classes.values)
-        return classes[(self._click_probabilities(frame) >= threshold).astype(int)]
+        return classes[(self.probabilities(frame)["probability"] >= threshold).astype(int)]
+
+    @_also_x_and_y
+    @runtime.in_callers_process()
+    def probabilities(self, frame: Any) -> dict[str, np.ndarray]:
+        """Return the export's `probability` and, with several labels, each one's, by name."""
+        fitted = self._require_fitted()
+        scorer, config = fitted.scorer(), fitted.run.state.config
+        log = logs.open_log(config, self._table(frame, config.named_columns))
+        drift, names = Drift(scorer.version), ["probability", *output_names(scorer.schema.labels)]
+        parts = {name: [np.zeros(0)] for name in names}
+        for block in log.batches():
+            scores = scorer.score_block(block, None, drift)
+            for name in names:
+                parts[name].append(scores[name])
+        _CONSOLE.warn_each(scorer.notes.drain())
+        fitted.drift = drift.report(_CONSOLE)
+        return {name: np.concatenate(own) for name, own in parts.items()}
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy. A label that is not in `classes_` is refused, not counted wrong."""
@@ -263,17 +281,6 @@ class CTRModel(ClassifierMixin, BaseEstimator):
         if self._fitted is None:
             raise NotFitted("this model is not fitted. Call fit() or CTRModel.load() first.")
         return self._fitted
-
-    @runtime.in_callers_process()
-    def _click_probabilities(self, frame: Any) -> np.ndarray:
-        fitted = self._require_fitted()
-        scorer, config = fitted.scorer(), fitted.run.state.config
-        log = logs.open_log(config, self._table(frame, config.named_columns))
-        drift = Drift(scorer.version)
-        clicks = [scorer.score_block(block, None, drift)["probability"] for block in log.batches()]
-        _CONSOLE.warn_each(scorer.notes.drain())
-        fitted.drift = drift.report(_CONSOLE)
-        return np.concatenate([np.zeros(0), *clicks])
 
     def _table(self, rows: Any, named: list[str]) -> pa.Table:
         fitted = self._require_fitted()

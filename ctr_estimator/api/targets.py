@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from pydantic import BaseModel
 from sklearn.utils import column_or_1d
 
-from ctr_estimator.api.frames import Array, as_array
+from ctr_estimator.api.frames import Array, Frame, as_array
 from ctr_estimator.config import Reading
 from feature_builder.errors import InputError
 from input_fn.log import Log
@@ -89,6 +89,13 @@ class Classes(BaseModel, frozen=True):
 def are_labels(label: Any) -> bool:
     """Tell the labels themselves from a column's name."""
     return label is not None and not isinstance(label, str)
+
+
+def are_names(label: Any, frame: Frame) -> bool:
+    """Tell a list of columns, such as ["click", "buy"], from a label for each row."""
+    if not (isinstance(label, list | tuple) and all(isinstance(each, str) for each in label)):
+        return False
+    return 0 < len(label) == len(match_names(label, frame.names))
 
 
 def labels_of(label: Any, rows: int | None = None) -> Array:

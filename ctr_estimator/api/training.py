@@ -13,6 +13,7 @@ from ctr_estimator.api.fitted import Description
 from ctr_estimator.api.frames import Array, Frame, Inputs, as_array, frame_of, write_parquet
 from ctr_estimator.api.targets import Classes, distinct
 from ctr_estimator.config import Config
+from ctr_estimator.data.targets import with_split_labels
 from feature_builder.errors import InputError
 from feature_builder.time_columns import names_the_event
 from input_fn.readers import match_names
@@ -25,8 +26,10 @@ class TrainingRows:
     """`config` comes to name the columns that hold the labels and the weights."""
 
     def __init__(self, config: Config, rows: Any, label: Any, sample_weight: Any) -> None:
-        self.config = config.replace(label=label) if isinstance(label, str) else config
         frame = frame_of(rows)
+        label = ",".join(label) if targets.are_names(label, frame) else label
+        self.config = config.replace(label=label) if isinstance(label, str) else config
+        self.config = with_split_labels(self.config, frame.names)
         if frame.kind == "sparse":
             _check_sparse(frame, config.model)
         if label is None and frame.kind in ("array", "sparse"):
@@ -39,7 +42,7 @@ class TrainingRows:
             inputs, classes = Inputs.of(frame), Classes.of(self._labels, self.config)
             self._add_labels(classes.for_the_run(self._labels))
         else:
-            inputs, classes = Inputs.of(frame, self.config.label), Classes()
+            inputs, classes = Inputs.of(frame, self.config.label_columns), Classes()
         if sample_weight is not None:
             self._add_weights(targets.weights_of(sample_weight, len(self._table)))
         self.description = Description(

@@ -175,7 +175,10 @@ def command(
             runtime.configure(bool(given.pop("verbose")))
             flags = {key: value for key in fields if (value := given.pop(key)) not in (None, [])}
             for key, value in flags.items():
-                if isinstance(value, list) and key not in _LOGS:  # a repeated list of columns
+                if isinstance(value, list) and key not in (
+                    *_LOGS,
+                    "join",
+                ):  # a repeated list of columns
                     flags[key] = ",".join(value)
             if given.pop("no_time", None) and flags.setdefault("time", False):
                 raise InputError("--time names a clock, and --no-time asks for none. Pass one.")
@@ -201,6 +204,8 @@ def _parameter(key: str, field: FieldInfo, remembered: bool) -> inspect.Paramete
         help_ = f"{help_} One of: {' '.join(typing.get_args(type_))}"
     if key in _LOGS:
         type_, metavar = list[str], "PATH"
+    elif key == "join":
+        type_, metavar = list[str], "KEY=PATH"
     elif type_ is bool:
         name = f"{name}/--no-{name[2:]}" if field.default is not False else name
     elif typing.get_origin(type_) is tuple:

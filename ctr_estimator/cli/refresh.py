@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ctr_estimator.cli.options import Data, Invocation, ModelDir, command
+from ctr_estimator.cli.options import Invocation, ModelDir, command
 from ctr_estimator.cli.update import Force, refusal_of_rows, report, show_refusals
 from ctr_estimator.config import Refreshing
 from ctr_estimator.system.console import Console
@@ -23,21 +23,26 @@ _LEAST_WAIT, _LEAST_WAIT_AFTER_PUBLISHING, _MOST_WAIT = 1, 5, 60  # seconds
 def refresh(
     call: Invocation,
     model_dir: ModelDir,
-    data: Data,
+    data: Annotated[
+        list[str] | None,
+        typer.Option(help="Files, folders, globs or addresses. --join needs none.", metavar="PATH"),
+    ] = None,
     watch: Annotated[
         bool, typer.Option("--watch", help="Keep doing so, whenever new rows arrive.")
     ] = False,
     force: Force = False,
 ) -> None:
-    """Count a log's new rows, and publish the same weights with the new counters."""
+    """Count a log's new rows, and publish the same weights with the new tables."""
     if watch and force:
         raise InputError("--force with --watch would count every bad row to come. Pass one.")
     call.open_run(model_dir)
     options = call.given(Refreshing)
+    if not (data or options.get("join")):
+        raise InputError("refresh needs --data with new rows, or --join with a newer side table.")
     from ctr_estimator.update.refresh import refresh_run
 
     def once() -> Result:
-        return refresh_run(model_dir, data, options, call.console, force=force)
+        return refresh_run(model_dir, data or (), options, call.console, force=force)
 
     if not watch:
         result = once()
@@ -66,7 +71,9 @@ def _report_and_go_on(call: Invocation, result: Result) -> None:
 
 
 def _show(console: Console, result: Result) -> None:
-    if result["published"]:
+    if result["published"] and not result["files"]:
+        console.say(f"Exported {result['export']} with the newer tables.")
+    elif result["published"]:
         rows, files = f"{result['data']['rows']:,.0f}", plural(len(result["files"]), "file")
         console.say(f"Counted {rows} new rows of {files}. Exported {result['export']}")
     show_refusals(console, result)

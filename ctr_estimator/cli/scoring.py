@@ -131,14 +131,15 @@ def predict(
     target = Output.named(output)
     scorer = call.scorer(model_dir, model_version, threads)
     console = call.console if output else Console()
-    from ctr_estimator.data import logs
+    from ctr_estimator.data import held_out, logs
     from ctr_estimator.scoring.drift import Drift
     from ctr_estimator.scoring.predict import write_predictions
 
     reading = logs.reading(scorer.version.run.state, data, call.flags)
     log, drift = logs.open_unlabelled(reading, data, keep or ()), Drift(scorer.version)
     if replay:
-        labelled = logs.open_held_out(reading.replace(group=None, metric="ne"), data, console)
+        ungrouped = reading.replace(group=None, metric="ne")
+        labelled = held_out.open_for(scorer.version.run, ungrouped, data, console)
         source = dataclasses.replace(labelled.source, keep=log.source.keep)
         log = dataclasses.replace(labelled, source=source)
     rows = write_predictions(

@@ -15,6 +15,7 @@ from ctr_estimator.run.directory import RunDir
 from ctr_estimator.run.members import members_table
 from ctr_estimator.system import runtime
 from ctr_estimator.system.console import Console
+from model_fn.registry import spec_of
 
 
 @command(Config)
@@ -56,7 +57,7 @@ def prepare(call: Invocation) -> None:
 
 
 def _show_run(console: Console, summary: dict[str, Any], folder: str, log: str) -> None:
-    if "members" in summary:
+    if spec_of(summary["model"]).is_blend:
         members_table(summary["members"]).show(console)
     console.say()
     label = "synthetic " if "synthetic" in summary else ""

@@ -178,12 +178,19 @@ def _show_update(console: Console, result: Result) -> None:
     if "gate" in result:
         rows, files = f"{result['data']['rows']:,.0f}", plural(len(result["files"]), "file")
         read = f"{rows} new rows of {files}" if result["files"] else f"{rows} held-out rows"
+        if "late_labels" in result:
+            late = f"{plural(result['late_labels'], 'late label')} of earlier rows"
+            read = f"{read}, and {late}" if result["files"] else late
         expired = f", and {result['expired_ids']:,} expired" if result["expired_ids"] else ""
         console.say(
             f"Read {read}: {result['new_ids']:,} new ids{expired}. "
             f"Progressive NE, each batch scored first: {result['progressive_ne']:.4f}."
         )
         _show_gate(console, result)
+    elif result["published"]:
+        console.say(
+            f"There are no new rows. Exported {result['export']} with the newer side table."
+        )
     show_refusals(console, result)
 
 

@@ -14,11 +14,17 @@ def train(
     cluster: Cluster, config: Config, console: Console, *, overwrite: bool = False
 ) -> dict[str, Any] | None:
     """Play this process's role to the end of the run. The chief alone returns a summary."""
+    from ctr_estimator.data.logs import with_labels_of_log
     from ctr_estimator.run.placement import check_outside  # which imports Arrow
 
-    if config.spec.is_blend or config.time_limit:
-        option = "--time-limit" if config.time_limit else f"--model {config.model}"
-        raise InputError(f"{option} works on one machine only. Leave it out, or unset TF_CONFIG.")
+    config = with_labels_of_log(config)
+    for is_asked, what in (
+        (config.spec.is_blend, f"--model {config.model}"),
+        (config.time_limit, "--time-limit"),
+        (config.has_label_models, "a run with several labels, [labels] or --train-only"),
+    ):
+        if is_asked:
+            raise InputError(f"{what} trains on one machine only. Unset TF_CONFIG.")
     check_outside(config.directory, [*config.data, *config.valid, *config.test])
     # Estimator reads it too, and would place ops on a job "master" that no server has.
     os.environ["TF_CONFIG"] = cluster.tf_config()

@@ -37,7 +37,7 @@ class ClusterValidator:
             request = Validation(folder=folder, trainers=min(self._trainers, records.rows))
             self._heartbeats.post(validation=request)
             try:
-                return graph.metrics_of_logits(self._scored(graph, records, request))
+                return graph.meter.over(self._scored(graph, records, request))
             finally:
                 self._heartbeats.post(validation=None)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -10,17 +11,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ctr_estimator.config import Config, seconds_in
+from ctr_estimator.data.request_time import NoRequestTime, with_time_inputs
 from ctr_estimator.system.console import Console
 from feature_builder.counter_lookup import can_be_key
 from feature_builder.counters import AGE, Counters, RequestTime, duration_name
 from feature_builder.errors import InputError, suggestion
 from feature_builder.kinds import Form
 from feature_builder.kinds.counted import Counted
-from feature_builder.kinds.numeric import Bins, Numeric
-from feature_builder.kinds.timestamp import Timestamp
-from feature_builder.parsing.zones import offsets_of
 from feature_builder.schema import Schema
-from input_fn.clock import Clock
 from input_fn.enrich.events import MOST_KEYS, at_scale
 from input_fn.enrich.replay import Events, Features
 from input_fn.enrich.table import LEARNED, SERVED, Table
@@ -36,7 +34,7 @@ if TYPE_CHECKING:
     from input_fn.enrich.choice import Choice
 
 # Trees take more features at little cost. Each field slows a model that has pairs of them.
-_TREE_FEATURES, _FIELDS = 32, 8
+_TREE_FEATURES, _FIELDS, _FIELDS_A_LABEL = 32, 8, 3
 _MOST_COLUMNS = 32
 _TIME_TO_CHOOSE = 0.15  # of what is left of a limit
 _FEW_BINS = 18  # a number with so few may well be a code
@@ -59,15 +57,17 @@ def with_counters(
             if not config.counter:
                 return schema
             raise _NoCounters("the log has no clock. Name its column of times with --time")
-        timed, time = _with_time_inputs(schema, clock, config)
-        choice = _choose(timed, time, steps, totals, config, console)
-    except _NoCounters as reason:
+        timed, time = with_time_inputs(schema, clock, config, totals.last_time or 0)
+        choices = _choose_for_each_label(timed, time, steps, totals, config, console)
+    except (_NoCounters, NoRequestTime) as reason:
         if config.counter:
             raise InputError(f"--counter cannot be used, as {reason}.") from None
         console.say(f"No counters, as {reason}.")
         return schema
-    _show(choice, console)
-    return _with_fields(dataclasses.replace(timed, counters=choice.counters), choice, config)
+    each = tuple(counter for choice in choices for counter in choice.counters.each)
+    counters = choices[0].counters.model_copy(update={"each": each})
+    _show(counters, choices[0].gain, console)
+    return _with_fields(dataclasses.replace(timed, counters=counters), choices, config)
 
 
 @contextmanager
@@ -123,25 +123,26 @@ def _enriched(features: Features, batch: RawBatch, is_of_valid_log: bool) -> Raw
     return features.added_to(batch, _FIRST_VALID_ROW * is_of_valid_log)
 
 
-def _with_time_inputs(schema: Schema, clock: Clock, config: Config) -> tuple[Schema, RequestTime]:
-    """A request must say when it is made. A column that only counts the days returns for that."""
-    spelt = match_names(clock.columns, schema.log_columns)
-    for name in (spelt.get(name, name) for name in clock.columns):
-        is_unwanted = match_names([name], config.ignore) or (
-            config.columns and not match_names([name], config.columns)
-        )
-        if is_unwanted:
-            raise _NoCounters(f'"{name}" is left out, so a request would not carry its time')
-        is_a_date = name == spelt.get(clock.column) and clock.has_dates and not clock.month
-        if name not in schema.fields_by_column and not is_a_date:
-            silent = Bins.of(name, name, ()).model_copy(update={"scale": 0.0})
-            schema = dataclasses.replace(schema, columns=(*schema.columns, Numeric(name=name)))
-            schema = schema.with_fields([silent])
-        kind = Timestamp if is_a_date else Numeric
-        if name not in schema.fields_by_column or not isinstance(schema.column(name), kind):
-            raise _NoCounters(f'"{name}" is not read as a {kind.kind}, so gives a request no time')
-    parts = clock.model_dump(include=set(RequestTime.model_fields), exclude_none=True)
-    return schema, RequestTime(**{part: spelt[name] for part, name in parts.items()})
+def _choose_for_each_label(
+    schema: Schema,
+    time: RequestTime,
+    steps: Preparation,
+    totals: Totals,
+    config: Config,
+    console: Console,
+) -> list["Choice"]:
+    views = [schema.of_label(label) for label in schema.labels] or [schema]
+    choices, reasons = [], []
+    deadline = steps.deadline.after_fraction(_TIME_TO_CHOOSE)
+    for place, view in enumerate(views):
+        own = dataclasses.replace(steps, deadline=deadline.after_fraction(1 / (len(views) - place)))
+        try:
+            choices.append(_choose(view, time, own, totals, config, console))
+        except _NoCounters as reason:
+            reasons.append(reason)
+    if not choices:
+        raise reasons[0]
+    return choices
 
 
 def _choose(
@@ -152,12 +153,10 @@ def _choose(
     config: Config,
     console: Console,
 ) -> "Choice":
-    clock, last = steps.split.log.clock, totals.last_time or 0
-    assert clock
-    offset = int(offsets_of(clock.zone).at(np.array([last]))[0])
-    counters = Counters.of_log(
-        time, round(seconds_in(config.refresh)), offset, schema.layout().click_rate
-    )
+    last = totals.last_time or 0
+    rates = {label.key: label.clicks / label.rows for label in schema.labels}
+    refresh = round(seconds_in(config.refresh))
+    counters = Counters.of_log(time, refresh, rates or {"": schema.click_rate})
     every = f"--refresh {config.refresh}"
     if not np.diff(counters.periods(np.array([totals.first_time or 0, last]))).any():
         raise _NoCounters(f"the log is too short to have met a refresh at {every}")
@@ -174,8 +173,8 @@ def _choose(
     partitions = steps.partitions or Partitions([steps.split])
     with scratch_in(steps.folder) as scratch, console.progress("choosing counters") as advance:
         rows = sample_log(partitions, schema, counters, columns, steps.seed, scratch, advance)
-        deadline = steps.deadline.after_fraction(_TIME_TO_CHOOSE)
-        trials = Trials(rows, counters, steps.seed, steps.threads, deadline)
+        label = schema.label.key if schema.label else None
+        trials = Trials(rows, counters, steps.seed, steps.threads, label, steps.deadline)
         most = _TREE_FEATURES if config.spec.trees else _FIELDS
         if keys:
             return trials.of_keys(keys, most)
@@ -214,32 +213,29 @@ def _key_columns(schema: Schema, time: RequestTime) -> list[str]:
     return sorted(names, key=lambda name: (-schema.field(name).size, name))[:_MOST_COLUMNS]
 
 
-def _with_fields(schema: Schema, choice: "Choice", config: Config) -> Schema:
+def _with_fields(schema: Schema, choices: Sequence["Choice"], config: Config) -> Schema:
     """A row's values keep the length that they had."""
     names = [AGE]  # which trees alone have too, as the mark of a row that has no table
     if config.spec.has_weights and not config.leaves_only:
-        names += choice.ranked[: max(_FIELDS, len(config.counter))]
+        most = max(_FIELDS // len(choices), _FIELDS_A_LABEL, len(config.counter))
+        names += [name for choice in choices for name in choice.ranked[:most]]
     if taken := set(names) & {field.name for field in schema.fields}:
         raise InputError(f'column "{taken.pop()}" has the name of a counter. Rename it.')
     before, after = len(schema.fields), len(schema.fields) + len(names)
     shrunk = [
         f.model_copy(update={"scale": f.scale * math.sqrt(before / after)}) for f in schema.fields
     ]
-    added = [Counted.fit(name, choice.histograms[name], after**-0.5) for name in names]
+    histograms = ChainMap(*(choice.histograms for choice in choices))
+    added = [Counted.fit(name, histograms[name], after**-0.5) for name in names]
     return schema.with_fields([*shrunk, *added])
 
 
-def _show(choice: "Choice", console: Console) -> None:
-    counters = choice.counters
+def _show(counters: Counters, gain: float | None, console: Console) -> None:
     rows = [(each.name, each.description) for each in counters.each]
     console.table(("counter", "statistics, with their half-lives"), rows, text_columns=2)
-    gain = (
-        f" In a short trial they cut the validation loss by {choice.gain:.1%}."
-        if choice.gain
-        else ""
-    )
+    trial = f" In a short trial they cut the validation loss by {gain:.1%}." if gain else ""
     console.say(
         f"Counters assume a refresh every {duration_name(counters.refresh)} (--refresh), and "
-        f'"{counters.time.column}" in each request.{gain} Name others with --counter, or pass '
+        f'"{counters.time.column}" in each request.{trial} Name others with --counter, or pass '
         "--no-counters."
     )

@@ -17,6 +17,7 @@ from feature_builder.errors import InputError
 from feature_builder.parsing.numbers import Decimal
 from input_fn.block_parser import Notes
 from input_fn.files import list_files
+from input_fn.labels.delays import with_known_until
 from input_fn.ledger.recording import held_out_rows
 from input_fn.log import Log
 from input_fn.manifest import Manifest
@@ -59,9 +60,18 @@ def of_data(
     """With no files, return the run's own rows."""
     if not isinstance(data, pa.Table) and not data:
         return of_run(run, console)
-    log = logs.open_held_out(logs.reading(run.state, data, overrides), data, console)
+    log = open_for(run, logs.reading(run.state, data, overrides), data, console)
     name = f"the rows of {log.source.description}"
     return HeldOut(name, log.labelled, log.decimal)
+
+
+def open_for(run: RunDir, reading: Config, data: Sequence[str] | pa.Table, console: Console) -> Log:
+    """Open a labelled log. Only late labels need the run's clock."""
+    is_late = any(own.time for own in reading.labels.values())
+    folder = run.path / str((run.current or run.state).prepared)
+    return logs.open_held_out(
+        reading, data, console, stored_clock(folder, reading) if is_late else None
+    )
 
 
 def of_own_log(run: RunDir, name: str, paths: Sequence[str], console: Console) -> HeldOut:
@@ -84,7 +94,7 @@ def of_run(run: RunDir, console: Console, use_test: bool = True) -> HeldOut:
         folder = run.path / str(run.state.prepared)
         log = logs.open_log(config, config.data, clock=stored_clock(folder, config))
         log = replace(log, weight_scale=Manifest.load(folder).weight_scale)
-        return of_split(VALIDATION.name, config, log)
+        return of_split(VALIDATION.name, config, with_known_until(log, config.known_until))
     return VALIDATION
 
 

@@ -7,12 +7,14 @@ from typing import Any
 import pyarrow as pa
 
 from ctr_estimator.config import Config, LogOptions, split_names
+from ctr_estimator.data.targets import targets_of, with_split_labels
 from ctr_estimator.run.state import State
 from ctr_estimator.system.console import Console
 from feature_builder.errors import InputError
 from input_fn.clock import Clock
-from input_fn.clock_inference import find_clock, named_clock
+from input_fn.clock_inference import find_clock, named_clock, with_arrivals
 from input_fn.files import LogFile, list_files
+from input_fn.labels.delays import with_known_until
 from input_fn.log import Log
 from input_fn.readers import match_names
 from input_fn.readers.formats import evident_format
@@ -43,11 +45,26 @@ def open_log(
         ranges=ranges,
     )
     targets = options.positive, options.weight, options.impressions
-    return Log(source, *targets, options.decimal, table, options.group, clock)
+    log = Log(source, *targets, options.decimal, table, options.group, clock)
+    return dataclasses.replace(log, targets=targets_of(options))
+
+
+def with_labels_of_log(config: Config) -> Config:
+    """Return the config with its labels apart, and refuse any mistake in their options."""
+    if "," in config.label and config.data:
+        log = open_log(config.replace(labels={}), config.data).with_head_apart()
+        config = with_split_labels(config, next(log.batches()).columns)
+    targets_of(config)
+    return config
 
 
 def open_training_log(options: LogOptions, console: Console) -> Log:
     """Open --data with its clock and with full weights, and say what was chosen."""
+    log = with_arrivals(_with_clock(options, console), options.features)
+    return with_known_until(log, options.known_until)
+
+
+def _with_clock(options: LogOptions, console: Console) -> Log:
     log = open_log(options, options.data).with_full_weights()
     if log.weight_scale != 1:
         console.say(
@@ -74,7 +91,19 @@ def open_held_out(
     console: Console,
     clock: Clock | None = None,
 ) -> Log:
-    """Open a log to score a model on. It may lack the weights, the groups and the clock."""
+    """Open a log to score a model on. It may lack the weights, the groups and the clock.
+
+    With late labels it needs the clock, and is read once more, to find up to when it knows them.
+    """
+    return with_known_until(open_later_log(options, data, console, clock))
+
+
+def open_later_log(
+    options: LogOptions,
+    data: Sequence[str] | pa.Table | FileRanges,
+    console: Console,
+    clock: Clock | None,
+) -> Log:
     log = open_log(options, data, clock=clock)
     wanted = [name for name in (log.weight, log.impressions, log.group) if name]
     first = next(log.batches(), None) if wanted else None
@@ -91,7 +120,7 @@ def open_held_out(
 
 def open_unlabelled(options: LogOptions, paths: Sequence[str], keep: Sequence[str] = ()) -> Log:
     """Open a log to predict on. If it has no header, it may lack the label among `--names`."""
-    targets = (options.label, options.weight, options.impressions)
+    targets = (*options.label_columns, options.weight, options.impressions)
     features = tuple(name for name in options.names or () if name not in targets)
     if features and not _starts_well(options, paths):
         without_targets = options.model_copy(update={"names": features})
@@ -122,7 +151,29 @@ def reading(state: State, data: Sequence[str] | pa.Table, overrides: dict[str, A
     remembered: dict[str, Any] = {"skip_bad_rows": False, "decimal": None}
     if not isinstance(data, pa.Table):
         remembered["format"] = later_format(list_files(data)[0], state.data_format or "csv")
-    return state.config.replace(**remembered | overrides)
+    return with_overrides(state.config, remembered | overrides)
+
+
+def with_overrides(config: Config, overrides: dict[str, Any]) -> Config:
+    """A later log may have another name for the first label."""
+    label = str(overrides.get("label", config.label))
+    if config.has_label_models and label != config.label:
+        first, *others = split_names(label) if config.more_labels else [label]
+        if others and others != list(config.more_labels):
+            raise InputError(
+                f'--label "{label}" differs from the run\'s, which is '
+                f'"{",".join(config.label_names)}". Leave it out.'
+            )
+
+        def renamed(name: str | None) -> str | None:
+            return first if name and match_names([name], [config.label]) else name
+
+        labels = {
+            renamed(name): own.model_copy(update={"given": renamed(own.given)})
+            for name, own in config.labels.items()
+        }
+        overrides = overrides | {"label": first, "labels": labels}
+    return config.replace(**overrides)
 
 
 def later_format(file: LogFile, trained_on: str) -> str:

@@ -15,6 +15,8 @@ from ctr_estimator.config import Config
 from ctr_estimator.data import logs, synthetic
 from ctr_estimator.data.counters import counting, with_counters
 from ctr_estimator.data.fingerprints import fingerprints, learned_files
+from ctr_estimator.data.joins import with_joins, with_side_tables
+from ctr_estimator.data.labels import with_labels
 from ctr_estimator.data.set_aside import SetAside
 from ctr_estimator.run.changes import preparation_changes, run_changes
 from ctr_estimator.run.directory import RunDir
@@ -75,6 +77,7 @@ def prepare_run(
     """
     if not config.data:
         console.say("No --data: using the built-in synthetic ad log.")
+    config = logs.with_labels_of_log(config)
     located = with_paths(run, config)
     if run.state.prepared and not overwrite:
         return _resume(run, config, _hashes(run, located), run.path / run.state.prepared)
@@ -142,6 +145,7 @@ def split_of(config: Config, log: Log, valid: Log | None = None) -> Split:
         fraction=config.valid_share,
         seed=config.seed,
         sample_rate=config.sample_rate,
+        negative_rate=config.negative_rates.of_split,
         window=config.window,
     )
 
@@ -150,7 +154,7 @@ def _hashes(run: RunDir, config: Config) -> _Hashes:
     return {
         "data": fingerprints(config.data, known=run.state.learned),
         "valid": fingerprints(config.valid),
-    }
+    } | ({"join": fingerprints(list(config.joins.values()))} if config.joins else {})
 
 
 def _resume(run: RunDir, config: Config, hashes: _Hashes, folder: Path) -> Prepared:
@@ -204,9 +208,12 @@ def _preparation(
             "field:feature:value for --format libffm, or use --model fm, poly2 or lr."
         )
     log, valid = logs.open_training_log(config, console), None
+    if config.joins:
+        log = with_side_tables(log, config, console)
     if config.valid:
         reading = config.replace(format=logs.later_format(list_files(config.valid)[0], data_format))
         valid = logs.open_held_out(reading, config.valid, console, log.clock).with_full_weights()
+        valid = dataclasses.replace(valid, side_tables=log.side_tables)
         if config.group and not valid.group:
             raise InputError(f'--valid must have the column of --group "{config.group}" too.')
     split = split_of(config, log, valid)
@@ -214,7 +221,8 @@ def _preparation(
     options = config.schema_options()
     if source:
         options = counting_options(source.version.model.schema, options)
-    return Preparation(split, folder, options, config.negative_rate, config.seed, threads, trainers)
+    rate = config.negative_rates.of_models
+    return Preparation(split, folder, options, rate, config.seed, threads, trainers)
 
 
 def _prepare(
@@ -245,14 +253,25 @@ def _prepare(
         if isinstance(column, Timestamp) and column.remark:
             console.say(column.remark)
     _check_least_memory(config, inferred.schema, steps.readers)
-    if not source:
-        schema = with_counters(inferred.schema, steps, totals, config, console)
-        inferred = dataclasses.replace(inferred, schema=schema)
+    schema = dataclasses.replace(inferred.schema, joins=())
+    schema, sides = with_joins(schema, steps.split.log, config, totals.last_time or 0)
+    sides.save(steps.folder)
+    schema = with_labels(schema, steps.split, config, console)
+    if source:
+        source.check_labels(schema)
+    else:
+        schema = with_counters(schema, steps, totals, config, console)
+    inferred = dataclasses.replace(inferred, schema=schema)
     earlier = source.version.learned_counts if source else None
     with counting(inferred.schema, steps, earlier, console) as steps:
         prepared = _encode(steps, inferred, totals, config, console)
     if not prepared.valid.rows or not prepared.train.rows:
         raise InputError("too few rows are left to both train and validate on. Give more data.")
+    for label in schema.labels:
+        if next(prepared.of_label(label).valid.batches(), None) is None:
+            raise InputError(
+                f'no validation row has the label that "{label.name}" needs. Give more data.'
+            )
     console.warn_each(prepared.manifest.notes)
     _show_turnover(prepared, console)
     return prepared
@@ -266,16 +285,9 @@ def _encode(
     if config.spec.trees:
         from ctr_estimator.data.trees import with_trees
 
-        time_for_trees = _TIME_FOR_TREES[config.spec.has_weights]
+        deadline = steps.deadline.after_fraction(_TIME_FOR_TREES[config.spec.has_weights])
         schema = with_trees(
-            inferred.schema,
-            dataclasses.replace(steps, deadline=steps.deadline.after_fraction(time_for_trees)),
-            console,
-            lightgbm=config.lightgbm,
-            stacked=config.spec.leaf_trees,
-            leaves_only=config.leaves_only,
-            forest=config.forest,
-            with_trials=config.trials,
+            inferred.schema, dataclasses.replace(steps, deadline=deadline), config, console
         )
         _check_least_memory(config, schema, steps.readers)
         inferred = dataclasses.replace(inferred, schema=schema)

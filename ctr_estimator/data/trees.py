@@ -6,58 +6,65 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from ctr_estimator.config import Config
 from ctr_estimator.system.console import Console
 from feature_builder.batch import FIRST_VALUE, EncodedBatch
 from feature_builder.errors import plural
 from feature_builder.features import build_features
-from feature_builder.forest import Forest, Trees
+from feature_builder.forest import Forest, Trees, lightgbm_file
 from feature_builder.kinds.cross import Leaf
+from feature_builder.labels import Label
 from feature_builder.ops import Raw
 from feature_builder.ragged import Ragged
 from feature_builder.sampling import SampleByOutcome
 from feature_builder.schema import Schema
-from feature_builder.trees.boosting import Parameters, checked_parameters
+from feature_builder.trees.boosting import checked_parameters
 from feature_builder.trees.inputs import Sample, plain_inputs
 from feature_builder.trees.search import Grower, Grown, Recipe, best_trees
 from input_fn.block_encoder import Encoder
 from input_fn.block_parser import Notes
+from input_fn.labels.arrays import label_arrays
 from input_fn.lists import without_misaligned_rows
 from input_fn.preparation import Preparation
-from model_fn.registry import LeafTrees
+from input_fn.source import RawBatch
 
 _SAMPLE_CELLS = 16_000_000  # of rows with clicks, and as many of rows without
 _SAMPLE_ROWS = 400_000
 
 
-def with_trees(
-    schema: Schema,
-    steps: Preparation,
-    console: Console,
-    *,
-    lightgbm: Parameters,
-    stacked: LeafTrees | None,
-    leaves_only: bool,
-    forest: bool,
-    with_trials: bool,
-) -> Schema:
-    """Return the schema with its forest and, for a stacked model, a field for each leaf tree."""
-    given = checked_parameters(lightgbm)
+def with_trees(schema: Schema, steps: Preparation, config: Config, console: Console) -> Schema:
+    """Return the schema with its forest, or with one for each of its labels."""
+    if not schema.labels:
+        return _with_forest(schema, steps, config, console)
+    forests = {}
+    for place, label in enumerate(schema.labels):
+        deadline = steps.deadline.after_fraction(1 / (len(schema.labels) - place))
+        own = dataclasses.replace(steps, deadline=deadline)
+        if forest := _with_forest(schema.of_label(label), own, config, console).forest:
+            forests[label.key] = forest
+    return dataclasses.replace(schema, forests=forests)
+
+
+def _with_forest(schema: Schema, steps: Preparation, config: Config, console: Console) -> Schema:
+    """A stacked model also gets a field for each leaf tree, unless labels share its fields."""
+    given, label = checked_parameters(config.lightgbm), schema.label
     with console.progress("sampling") as advance:
         sample = _sample(schema, dataclasses.replace(steps, on_rows=advance))
-    leaves_only = bool(stacked) and leaves_only
+    stacked = None if label else config.spec.leaf_trees
+    leaves_only = bool(stacked) and config.leaves_only
     with console.progress("growing trees") as advance:
         shared = {"seed": steps.seed, "num_threads": steps.threads}
         grower = Grower(
             sample,
             given,
             shared,
-            forest,
+            config.forest,
             use_labels=not leaves_only,
             on_start=lambda recipe: advance(sample.train.size, f"growing trees: {recipe}"),
             deadline=steps.deadline,
         )
-        grown, trials = best_trees(grower, with_trials)
-        boosters = {"lightgbm.txt": grown.booster}
+        grown, trials = best_trees(grower, config.trials)
+        boosters = {lightgbm_file(steps.folder, label.key if label else ""): grown.booster}
         if stacked and not leaves_only:
             # A click rate would carry each training row's own label into its leaves, so these
             # come from other trees, which see none.
@@ -65,10 +72,10 @@ def with_trees(
             leaf_trees = unlabelled.grow(
                 Recipe(stacked.leaves, rate=stacked.rate, rounds=stacked.rounds)
             ).booster
-            boosters = {"lightgbm_leaves.txt": leaf_trees} | boosters
-    console.say(_summary(grown, sample.train.size, trials))
-    for name, booster in boosters.items():
-        (steps.folder / name).write_text(booster.model_to_string(), encoding="utf-8")
+            boosters = {steps.folder / "lightgbm_leaves.txt": leaf_trees} | boosters
+    console.say(_summary(grown, sample.train.size, trials, label))
+    for file, booster in boosters.items():
+        file.write_text(booster.model_to_string(), encoding="utf-8")
 
     dumps = [booster.dump_model() for booster in boosters.values()]
     schema = dataclasses.replace(schema, forest=Forest(grown.inputs, Trees.compile(*dumps)))
@@ -94,25 +101,30 @@ def sample_rows(
     At most `limit` training rows with clicks are kept, and as many without; a third of that
     for validation. Rows come in time order, if the log has a clock, or else in the log's.
     """
-    rate = steps.negative_rate
     train, valid = SampleByOutcome(limit, steps.seed), SampleByOutcome(limit // 3, steps.seed)
     encoder = Encoder(schema, Notes(), function)
     for batch in steps.split.all_batches():
         batch = without_misaligned_rows(batch, schema.columns)
-        # Validation rows are too dear to drop, so their non-clicks weigh less instead.
-        left = batch.labels + rate * (1 - batch.labels)
-        uses = {
-            train: batch.down_sampled(rate, steps.seed),
-            valid: (batch.labels / left, batch.valid * left),
-        }
+        uses = dict(zip((train, valid), _targets(batch, schema, steps), strict=True))
         times = np.zeros(batch.rows) if batch.times is None else batch.times
         for run, cells in encoder.run(batch, steps.split.log.decimal):
             rows = EncodedBatch(inputs=cells.astype(float), times=times[run])
-            for sample, (labels, weights) in uses.items():
-                labelled = rows | {"labels": labels[run], "weights": weights[run]}
-                sample.add(labelled, batch.first_row + run.start)
+            for sample, targets in uses.items():
+                sample.add(rows | targets.taken(run), batch.first_row + run.start)
         steps.on_rows(batch.rows)
     return _in_time_order(train.rows()), _in_time_order(valid.rows())
+
+
+def _targets(batch: RawBatch, schema: Schema, steps: Preparation) -> list[EncodedBatch]:
+    """Return the rows' labels and weights, for training and for validation."""
+    if schema.label:
+        uses = (label_arrays(batch, schema.labels, own) for own in (batch.train, batch.valid))
+        return [schema.labelled(rows) for rows in uses]
+    labels, weights = batch.down_sampled(steps.negative_rate, steps.seed)
+    # Validation rows are too dear to drop, so their non-clicks weigh less instead.
+    left = batch.labels + steps.negative_rate * (1 - batch.labels)
+    valid = EncodedBatch(labels=batch.labels / left, weights=batch.valid * left)
+    return [EncodedBatch(labels=labels, weights=weights), valid]
 
 
 def _rows_by_id(schema: Schema, steps: Preparation) -> np.ndarray:
@@ -147,9 +159,10 @@ def _with_leaf_fields(schema: Schema, sizes: list[int], leaves_only: bool) -> Sc
     return schema.with_fields([*silenced, *leaves])
 
 
-def _summary(grown: Grown, rows: int, trials: int) -> str:
+def _summary(grown: Grown, rows: int, trials: int, label: Label | None) -> str:
     trees, leaves = grown.booster.num_trees(), grown.booster.params["num_leaves"]
-    text = f"Grew {plural(trees, 'tree')} of up to {leaves} leaves on {rows:,} rows"
+    whose = f' for "{label.name}"' if label else ""
+    text = f"Grew {plural(trees, 'tree')}{whose} of up to {leaves} leaves on {rows:,} rows"
     if combinations := len(grown.recipe.combinations):
         text += f", with {plural(combinations, 'combination')} of fields"
     if trials > 1:

@@ -71,7 +71,9 @@ def _fit_output(version: Version, prepared: Prepared, console: Console) -> Outpu
     if is_later:
         move = level_shift(output, rows, shift)
         output, odds = output.moved_by(move), math.expm1(move)
-        console.say(f"Moved the odds of a click by {odds:+.1%}, toward the validation rows' level.")
+        label = version.model.schema.label
+        what = f'"{label.name}"' if label else "a click"
+        console.say(f"Moved the odds of {what} by {odds:+.1%}, toward the validation rows' level.")
     return output
 
 

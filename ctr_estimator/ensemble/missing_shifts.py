@@ -15,8 +15,10 @@ import scipy  # which loads `optimize` only if it is used
 import tensorflow as tf
 from scipy.special import expit
 
+from ctr_estimator.ensemble.calibration import with_fitted_output
 from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.scorer import Scorer
+from ctr_estimator.system.console import Console
 from feature_builder.batch import FIRST_VALUE, MISSING, EncodedBatch
 from feature_builder.counters import AGE
 from feature_builder.decoding import Request, decoded
@@ -30,6 +32,7 @@ from model_fn.output import Output
 
 _ROWS_TO_LEARN_FROM = 50  # a missing id that has had fewer gets a shift
 _FEWEST_ROWS = 1000  # with fewer, the level itself is uncertain by more than a shift would mend
+_FEWEST_ROWS_OF_A_LABEL = 50  # in the sample, of which a funnel leaves only some
 _SAMPLE_ROWS = 200, 4000  # at least, and at most
 _MOST_CELLS = 8_000_000  # over all the columns that are left out in turn
 _ROWS_TO_SAMPLE_FROM = 500_000
@@ -39,20 +42,34 @@ _HARMLESS = 0.01  # a smaller move of the mean score is not worth an op in the e
 _Variants = Iterator[EncodedBatch]  # the rows as they are, and then without each column
 
 
-def with_missing_shifts(version: Version, prepared: Prepared) -> Version:
-    """Fit the shifts on some of the `prepared` rows, once the rest of the output is fitted."""
+def with_all_fitted(version: Version, console: Console) -> Version:
+    """Fit the whole output of a model that has just been trained."""
+    return with_missing_shifts(with_fitted_output(version, version.data, console))
+
+
+def with_missing_shifts(version: Version) -> Version:
+    """Fit the shifts on some of its rows, once the rest of the output is fitted."""
+    if version.labels:
+        labels = {
+            key: with_missing_shifts(own).model.settings for key, own in version.labels.items()
+        }
+        return dataclasses.replace(version, model=version.model.with_settings(labels=labels))
+    prepared = version.data
     model, marks = version.model, _missing_marks(version.model.schema)
     if (
         not (marks or model.schema.counters)
         or prepared.valid.rows + prepared.train.rows < _FEWEST_ROWS
     ):
         return version
-    schema, output = model.schema, model.settings.output
+    # A joined column is left out as any other, so here a request carries it.
+    schema, output = dataclasses.replace(model.schema, joins=()), model.settings.output
     width = max(
         len(model.layout.slot_fields), len(schema.forest.trees.roots) if schema.forest else 0
     )
     size = int(np.clip(_MOST_CELLS // (max(len(marks), 1) * width), *_SAMPLE_ROWS))
     rows, is_valid = _sample(prepared, size)
+    if rows.size < _FEWEST_ROWS_OF_A_LABEL:
+        return version
     is_plain = not (schema.forest or schema.crosses or schema.valued_fields)
     variants = (_with_ids_replaced if is_plain else _encoded_again)(schema, rows, list(marks))
 
@@ -108,7 +125,7 @@ def _sample(prepared: Prepared, size: int) -> tuple[EncodedBatch, np.ndarray]:
             for rows in some.batches():
                 parts.append(EncodedBatch({n: rows[n][every] for n in rows if n != "groups"}))
                 is_valid += [records is prepared.valid] * parts[-1].size
-    return EncodedBatch.joined(parts), np.array(is_valid)
+    return EncodedBatch.joined(parts or [{"ids": np.zeros(0)}]), np.array(is_valid)
 
 
 def _typical_request(schema: Schema, rows: EncodedBatch) -> Request:

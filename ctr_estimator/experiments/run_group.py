@@ -11,6 +11,7 @@ from typing import Any
 from ctr_estimator.config import Config
 from ctr_estimator.data import held_out, synthetic
 from ctr_estimator.data.held_out import TEST_ROWS, HeldOut
+from ctr_estimator.data.logs import with_labels_of_log
 from ctr_estimator.data.prepare_run import prepare_run
 from ctr_estimator.run import files, names
 from ctr_estimator.run.changes import preparation_changes
@@ -74,7 +75,7 @@ class RunGroup:
         names.check_folder_name(self.folder)
         if self.folder.is_file() or (self.folder / "run.json").exists():
             raise InputError(f"--model-dir {self.folder} is a file or one run. Name a new folder.")
-        self.config, self.is_synthetic = config, not config.data
+        self.config, self.is_synthetic = with_labels_of_log(config), not config.data
         self.quiet = _QuietConsole(console)
         self.failures: dict[str, str] = {}
         self._prepared_runs: list[RunDir] = []

@@ -47,6 +47,10 @@ _LIGHTGBM = {
 
 def tune(group: RunGroup, trials: float, timeout: float, output: Path) -> Result:
     """Go on until the study has `trials` in all, or until this call has taken `timeout` seconds."""
+    if group.config.has_label_models:
+        raise InputError(
+            "tune takes one plain label. Leave out the others, [labels] and --train-only."
+        )
     deadline, config = time.monotonic() + timeout, group.configure("defaults", test=())
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with group.prepared(config) as (run, prepared), warnings.catch_warnings():

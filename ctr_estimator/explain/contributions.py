@@ -33,8 +33,10 @@ class Part(NamedTuple):
 
 
 def explain_row(scorer: Scorer, log: Log, number: int) -> dict:
-    """`number` counts the log's rows from 1."""
-    block = scorer.counting.added_to(_row(log, number))
+    """`number` counts the log's rows from 1. Of several labels, it explains the first."""
+    block = scorer.enricher.added_to(_row(log, number))
+    served = {name: float(x[0]) for name, x in scorer.score_block(block, log.decimal).items()}
+    scorer = next(iter(scorer.by_label.values()))
     row = scorer.encode(block, log.decimal).padded()
     scores = {name: float(x[0]) for name, x in scorer.score(row).items()}
     settings, members = scorer.model.settings, scorer.version.members
@@ -54,6 +56,8 @@ def explain_row(scorer: Scorer, log: Log, number: int) -> dict:
     if of_trees:
         parts += _tree_parts(scorer, block, log.decimal, of_trees)
     parts += [Part(name, (), np.asarray(logit).item()) for name, logit in last_steps.items()]
+    if (label := scorer.schema.label) and label.given:
+        parts.append(Part(f"needing {label.given}", (), served["logit"] - scores["logit"]))
     parts.sort(key=lambda part: (bool(part.fields), -abs(part.logit)))
     return {
         "row": number,
@@ -61,8 +65,8 @@ def explain_row(scorer: Scorer, log: Log, number: int) -> dict:
         "values": _values(scorer, block),
         "contributions": [part._asdict() for part in parts],
         "attention": _attention(scorer, row),
-        "logit": scores["logit"],
-        "probability": scores["probability"],
+        "logit": served["logit"],
+        "probability": served["probability"],
     }
 
 
@@ -134,7 +138,7 @@ def _tree_parts(scorer: Scorer, row: RawBatch, decimal: Decimal | None, whole: f
     assert forest
     encoder = Encoder(scorer.schema, Notes(), lambda raw: features.tree_inputs(raw, forest.inputs))
     ((_, inputs),) = encoder.run(row, decimal)
-    fractions = shap_fractions(forest, scorer.version.trees_folder, inputs)
+    fractions = shap_fractions(forest, scorer.version.lightgbm_file, inputs)
     mean = Part("trees' mean", (), whole * (1 - sum(fractions.values())))
     return [mean, *(Part("trees", (name,), whole * part) for name, part in fractions.items())]
 

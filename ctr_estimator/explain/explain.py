@@ -23,14 +23,15 @@ def explain_model(scorer: Scorer, sample: Sample, console: Console, top: int = T
             result["importance"] = permutation_importance(scorer, sample, advance)
     else:
         console.warn("the run's logs are gone, and this model's importance needs one. Pass --data.")
-    if scorer.schema.forest:
+    models = scorer.version.models
+    if forest := models[0].model.schema.forest:
         from feature_builder.trees.attribution import split_gain
 
-        result["split_gain"] = split_gain(scorer.schema.forest, scorer.version.trees_folder)
-    if paired := [own for own in scorer.version.models if own.model.spec.pair_term]:
+        result["split_gain"] = split_gain(forest, models[0].lightgbm_file)
+    if paired := [own for own in models if own.model.spec.pair_term]:
         result["pairs"] = strongest_pairs(paired[0], sample.rows, top)
-    if weights_of := scorer.model.spec.field_weights:
-        weights = pkgutil.resolve_name(weights_of)(scorer.version.table).tolist()
+    if weights_of := models[0].model.spec.field_weights:
+        weights = pkgutil.resolve_name(weights_of)(models[0].table).tolist()
         result["field_weights"] = {"fields": scorer.model.layout.field_names, "weights": weights}
     return result
 

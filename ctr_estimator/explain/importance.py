@@ -20,12 +20,12 @@ _MOST_REPEATS = 3
 
 def needs_raw_rows(scorer: Scorer) -> bool:
     """Trees and crosses read several columns, so their ids must be found again after a shuffle."""
-    return bool(scorer.schema.forest or scorer.schema.crosses)
+    return bool(scorer.schema.margins or scorer.schema.crosses)
 
 
 def affordable(scorer: Scorer, sample: Sample) -> Sample:
     """Every tree is walked again for each column, so a tree model gets fewer rows."""
-    return sample.thinned(_ROWS_TO_SCORE) if scorer.schema.forest else sample
+    return sample.thinned(_ROWS_TO_SCORE) if scorer.schema.margins else sample
 
 
 def permutation_importance(
@@ -38,7 +38,7 @@ def permutation_importance(
     shuffled = _shuffled_raw if needs_raw_rows(scorer) else _shuffled_ids
 
     def losses(rows: EncodedBatch) -> np.ndarray:
-        return log_losses(scorer.score(rows)["logit"], labels) / scorer.model.entropy
+        return log_losses(scorer.score(sample.rows | rows)["logit"], labels) / scorer.model.entropy
 
     before, found = losses(sample.rows), list[dict]()
     for name in (*(column.name for column in scorer.schema.columns), *_counters(scorer)):

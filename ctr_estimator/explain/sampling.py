@@ -1,6 +1,5 @@
 """Hold a uniform sample of held-out rows in memory, however long their log is."""
 
-import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +9,6 @@ from ctr_estimator.data.held_out import HeldOut
 from ctr_estimator.explain import SAMPLE_ROWS
 from ctr_estimator.scoring.scorer import Scorer
 from feature_builder.batch import EncodedBatch
-from feature_builder.errors import InputError
 from feature_builder.parsing.numbers import Decimal
 from feature_builder.parsing.vectors import vectors_of
 from feature_builder.sampling import Sampler, random_rows, uniform
@@ -19,6 +17,7 @@ from input_fn.block_parser import Notes
 from input_fn.readers import match_names
 from input_fn.readers.text_lists import with_parsed_lists
 from input_fn.source import RawBatch
+from input_fn.stacking import stacked, without_dictionaries
 
 _MOST_CELLS = 20_000_000
 
@@ -55,20 +54,21 @@ def draw(scorer: Scorer, held_out: HeldOut, most: int = SAMPLE_ROWS) -> Sample:
         return Sample(held_out.name, scorer.version.data.valid.rows, rows.padded(), None)
 
     sampler, total = Sampler[RawBatch].for_at_least(most), 0
-    for part in scorer.with_counters(held_out).usable_parts(Notes()):
+    for part in scorer.enriched(held_out).usable_parts(Notes()):
         used = np.flatnonzero(part.weights)
         keys = uniform(total + np.arange(len(used)), seed=0)
         total += len(used)
         keys, used = keys[keys < sampler.fraction], used[keys < sampler.fraction]
         if used.size:
-            taken = scorer.counting.added_to(part.taken(used))
+            taken = scorer.enricher.added_to(part.taken(used))
             batch = _with_plain_vectors(taken, scorer.schema, held_out.decimal)
             sampler.add(_detached(batch), keys)
     batches, chosen = sampler.batches, np.sort(sampler.lowest(most))
-    table = functools.reduce(_stacked, (pa.table(each.columns) for each in batches)).take(chosen)
-    columns = {name: table[name].combine_chunks() for name in table.column_names}
-    raw = RawBatch(columns, len(table), held_out.name, _sampled_row, batches[-1].sparse)
-    targets = EncodedBatch.joined({"labels": b.labels, "weights": b.weights} for b in batches)
+    columns = {name: own.take(chosen) for name, own in stacked(batches, held_out.name).items()}
+    raw = RawBatch(columns, len(chosen), held_out.name, _sampled_row, batches[-1].sparse)
+    # Its columns are to be shuffled, so it must not be joined again.
+    raw = replace(raw, unmatched=np.zeros((raw.rows, len(scorer.schema.joins)), np.int8))
+    targets = EncodedBatch.joined(map(scorer.targets, batches))
     rows = scorer.encode(raw, held_out.decimal) | targets.taken(chosen)
     return Sample(held_out.name, total, rows.padded(), raw, held_out.decimal)
 
@@ -90,26 +90,5 @@ def _with_plain_vectors(block: RawBatch, schema: Schema, decimal: Decimal | None
 
 def _detached(batch: RawBatch) -> RawBatch:
     """Decode dictionaries, or a few rows would keep all of their batch's tokens alive."""
-    columns = batch.columns
-    coded = [name for name, column in columns.items() if pa.types.is_dictionary(column.type)]
-    decoded = {name: columns[name].dictionary_decode() for name in coded}
-    return replace(batch, columns=columns | decoded, place=_sampled_row, kept={}, importance=None)
-
-
-def _stacked(first: pa.Table, second: pa.Table) -> pa.Table:
-    tables = [_listed_like(first, second), _listed_like(second, first)]
-    try:
-        return pa.concat_tables(tables, promote_options="permissive")
-    except pa.ArrowException as error:
-        raise InputError(f"the log's files differ in their types: {error}. Pass one.") from error
-
-
-def _listed_like(table: pa.Table, other: pa.Table) -> pa.Table:
-    """A reader gives single values for a block in which no list happens to be longer than one."""
-    lists = {field.name for field in other.schema if pa.types.is_list(field.type)}
-    for place, field in enumerate(table.schema):
-        if field.name in lists and not pa.types.is_list(field.type):
-            values = table[place].combine_chunks()
-            offsets = pa.array(np.arange(len(values) + 1, dtype=np.int32))
-            table = table.set_column(place, field.name, pa.ListArray.from_arrays(offsets, values))
-    return table
+    columns = without_dictionaries(batch.columns)
+    return replace(batch, columns=columns, place=_sampled_row, kept={}, importance=None)

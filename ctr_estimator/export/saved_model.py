@@ -45,8 +45,7 @@ def write_saved_model(version: Version, draft: Path, with_onnx: bool) -> Path:
     """Return the SavedModel's folder, which is inside the empty folder `draft`."""
     model = version.model.with_settings(fused=False)
     write_warmup(draft / _WARMUP, missing_row(model.schema))
-    if version.counts:
-        write_assets(draft, version.counts)
+    write_assets(draft, version.tables.keyed)
     columns = _describe_columns(version)
     (draft / COLUMNS_FILE).write_text(columns.model_dump_json(indent=1), encoding="utf-8")
     written = model.estimator(draft).export_saved_model(
@@ -78,7 +77,13 @@ def known_columns(version: Version) -> list[str]:
     The options name some of them even in a run that was stored without `log_columns`.
     """
     schema, config = version.model.schema, version.run.state.config
-    roles = config.label, config.weight, config.impressions, config.group, config.time or None
+    roles = (
+        *config.label_columns,
+        config.weight,
+        config.impressions,
+        config.group,
+        config.time or None,
+    )
     named = [*(config.names or ()), *config.ignore, *filter(None, roles)]
     inputs = schema.input_names()
     return list(dict.fromkeys([*inputs, *inputs.values(), *schema.log_columns, *named]))
@@ -86,7 +91,7 @@ def known_columns(version: Version) -> list[str]:
 
 def describe_inputs(schema: Schema) -> dict[str, ExportedInput]:
     inputs = {}
-    for column in schema.columns:
+    for column in schema.input_columns:
         inputs[column.input_name] = ExportedInput(
             kind=column.kind,
             form=column.form.value,

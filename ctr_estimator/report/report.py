@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,7 @@ def report(
     metrics, labels = dict[str, Metrics](), dict[str, str]()
     curves, versions = list[Curves](), list[Version]()
     compared: Result = {}
+    of_labels = defaultdict[str, list[Curves]](list)  # after the first
     for run in runs:
         scorer, model = Scorer.open(run.path, number), run.state.config.model
         versions.append(scorer.version)
@@ -103,8 +105,12 @@ def report(
             metrics[name] = evaluate(scorer, rows, console)
             labels[name] = f"version {scorer.version.number} of {name}"
         sample = sampling.draw(scorer, rows, most_rows)
-        scores = scorer.score(sample.rows)["probability"]
-        curves.append(Curves(model, scores, sample.rows["labels"], sample.rows["weights"]))
+        scored = sample.rows | scorer.score(sample.rows)
+        curves.append(Curves(model, scored["probability"], scored["labels"], scored["weights"]))
+        for label in scorer.schema.labels[1:]:
+            own = scored.of_label(label.key)
+            scores = scored[label.output]
+            of_labels[label.name].append(Curves(model, scores, own["labels"], own["weights"]))
         if baseline and is_compared:
             compared = compare_with_baseline(scorer, rows, baseline, console)
             name = f'baseline "{baseline}"'
@@ -124,7 +130,7 @@ def report(
         title = "NE is 1 for a constant, and lower is better."
         labelled = {labels[name]: values for name, values in metrics.items()}
         tables.append(Table(title, *metrics_table(labelled), note=_baseline_note(compared)))
-    if best.run.state.members:
+    if best.run.state.config.spec.is_blend:
         tables.append(members_table(member_results(best.run.state, best.record)))
     learning = f"Importance is that of version {best.number} of {explained['model']}, on "
     learning += f"{explained['on']}. Learning curves are those of `train`, before any update."
@@ -132,6 +138,10 @@ def report(
         Section("Results", tables=tables),
         Section(
             "Predictions", f"{whose}, on {sample.description}.", charts=_prediction_charts(curves)
+        ),
+        *(
+            Section(f'Predictions of "{name}"', charts=_prediction_charts(own))
+            for name, own in of_labels.items()
         ),
         Section(
             "Learning",

@@ -48,10 +48,12 @@ def preparation_changes(state: State, config: Config, files: Files) -> list[str]
     """Describe whatever would make the prepared data different."""
     changes = [
         f"the content of {flag(part)} has changed"
-        for part in ("data", "valid")
-        if [digest for digest, _ in state.files[part]] != [digest for digest, _ in files[part]]
+        for part in ("data", "valid", "join")
+        if [x for x, _ in state.files.get(part, ())] != [x for x, _ in files.get(part, ())]
     ]
     keys = options_affecting("data")
+    if state.config.joins.keys() == config.joins.keys():  # a table, too, is known by its content
+        keys.remove("join")
     if any(spec.trees or spec.id_columns for spec in (state.config.spec, config.spec)):
         keys.add("model")
     return changes + _changed(state, config, keys)

@@ -231,9 +231,9 @@ class RunDir:
         self.sweep()
 
     def _curves(self) -> set[Path]:
-        folders = (self.path / name for name in (".", *names.CURVES))
-        own = {file for folder in folders for file in folder.glob(f"{_CURVES}.*")}
-        return own.union((self.path / names.MEMBERS).rglob(f"{_CURVES}.*"))
+        folders = (self.path / name for name in (names.MEMBERS, *names.CURVES))
+        nested = {file for folder in folders for file in folder.rglob(f"{_CURVES}.*")}
+        return nested.union(self.path.glob(f"{_CURVES}.*"))
 
     def _claim_curves(self) -> None:
         """TensorFlow names its event files itself, so ours are those that have appeared since."""

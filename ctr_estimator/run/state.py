@@ -11,7 +11,8 @@ from model_fn.settings import Settings
 
 FORMAT = 4
 
-Metrics = dict[str, int | float | None]
+# Numbers, or None where undefined. With several labels, "labels" has each one's by its name.
+Metrics = dict[str, Any]
 
 
 def whole_if_near(count: float) -> int | float:
@@ -109,7 +110,9 @@ class Published(BaseModel):
     prepared: str | None  # these three are None once its weights are no longer kept
     checkpoint: str | None
     settings: Settings | None
-    table: str | None = None  # the folder of its counters' table, if that is not `prepared`
+    table: str | None = (
+        None  # the folder of its counters and side tables, if that is not `prepared`
+    )
     valid: Metrics | None = None
     test: Metrics | None = None
     update: Update | None = None
@@ -159,12 +162,13 @@ class Training(Learning):
 
     config: Config
     data_format: str | None = None
-    files: dict[str, list[tuple[str, str]]] = {}  # "data" and "valid": each file's hash and name
+    files: dict[str, list[tuple[str, str]]] = {}  # by option: each file's hash and name
     learned: list[LearnedFile] = []
     sha256s: list[str] = []  # as in `Published`
     warm_start_version: int | None = None
     prepared: str | None = None
-    members: dict[str, Member] = {}  # its own `progress` then names only their merged checkpoint
+    # By "ffm" or, with labels, by "buy" or "buy/ffm".
+    members: dict[str, Member] = {}  # its own `progress` then names only their joint checkpoint
 
     def learning_of(self, member: str) -> Learning:
         return self.members[member] if member else self

@@ -18,10 +18,12 @@ from ctr_estimator.run.migrations.prepared import load_schema, stored_clock, sto
 from ctr_estimator.run.state import Published
 from ctr_estimator.system import runtime
 from feature_builder.errors import stored
+from feature_builder.forest import lightgbm_file
 from feature_builder.ops.tensorflow import session_config
 from feature_builder.profile import Profile
 from input_fn.clock import Clock
-from input_fn.enrich.table import LEARNED, SERVED, Table
+from input_fn.enrich.table import LEARNED, Table
+from input_fn.enrich.tables import Tables
 from input_fn.manifest import Manifest, Prepared
 from model_fn import kernels
 
@@ -33,8 +35,8 @@ class Version:
     checkpoint: Path
     prepared: Path  # the folder of the data that it last learned from
     number: int = 0  # until it is published
-    table_folder: Path | None = None  # of its counters' table, if that is not `prepared`
-    member: str = ""  # its name, if it is one of the members in the checkpoint
+    table_folder: Path | None = None  # of its `tables`, if that is not `prepared`
+    member: str = ""  # its name, if it is one of the members or labels in the checkpoint
 
     @classmethod
     def current(cls, run: RunDir, threads: int | None = None) -> Self:
@@ -72,8 +74,18 @@ class Version:
         }
 
     @property
+    def labels(self) -> dict[str, "Version"]:
+        """Each label's own model, by its key."""
+        return {
+            key: dataclasses.replace(self, model=model, member=key)
+            for key, model in self.model.labels.items()
+        }
+
+    @property
     def models(self) -> list["Version"]:
-        """Its members, the weightiest first, or else itself."""
+        """Its members, the weightiest first, or else itself. Of labels, the first one's."""
+        if labels := self.labels:
+            return next(iter(labels.values())).models
         members, weights = self.members, self.model.settings.output.weights
         return [members[n] for n in sorted(members, key=lambda n: -weights.get(n, 0))] or [self]
 
@@ -88,9 +100,15 @@ class Version:
         """Where LightGBM's own model is. An update leaves the trees of `train` as they are."""
         return self.run.path / str(self.run.state.prepared)
 
+    @property
+    def lightgbm_file(self) -> Path:
+        label = self.model.schema.label
+        return lightgbm_file(self.trees_folder, label.key if label else "")
+
     @cached_property
     def data(self) -> Prepared:
-        return Prepared(self.model.schema, Manifest.load(self.prepared), self.prepared)
+        schema, manifest = self.model.schema, Manifest.load(self.prepared)
+        return Prepared(schema, manifest.of_label(schema.label), self.prepared)
 
     @cached_property
     def profile(self) -> Profile:
@@ -101,14 +119,13 @@ class Version:
         return stored_clock(self.prepared, self.run.state.config)
 
     @cached_property
+    def tables(self) -> Tables:
+        return Tables.load(self.table_folder or self.prepared, self.model.schema)
+
+    @property
     def counts(self) -> Table | None:
         """The counters' table that it serves."""
-        schema = self.model.schema
-        return (
-            Table.load((self.table_folder or self.prepared) / SERVED, schema)
-            if schema.counters
-            else None
-        )
+        return self.tables.counts
 
     @property
     def learned_counts(self) -> Table | None:

@@ -41,14 +41,14 @@ def compare_with_baseline(
             scores = baseline_scores(part, column, rows.decimal)
             checks.add(scores, part.labels)
             logits = logit(np.clip(scores, _SUREST, 1 - _SUREST))
-            theirs = EncodedBatch(logit=logits, labels=part.labels, weights=part.weights)
-            ours = theirs | {"logit": scorer.score_block(part, rows.decimal)["logit"]}
+            ours = scorer.score_labelled(part, rows.decimal)
+            theirs = EncodedBatch(logit=logits, labels=ours["labels"], weights=ours["weights"])
             paired.add(ours, theirs, _units(part, clock))
             yield theirs if part.groups is None else theirs | {"groups": part.groups}
             advance(part.rows)
 
     with console.progress("comparing") as advance:
-        metrics = plain_metrics(scorer.metrics_of_logits(batches()))
+        metrics = plain_metrics(scorer.meter.over(batches()))
     scorer.notes.drain()  # which the model's own evaluation reports
     checks.report(console)
     if is_feature := bool(match_names([column], [each.name for each in scorer.schema.columns])):

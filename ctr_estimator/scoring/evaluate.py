@@ -1,7 +1,7 @@
 """`eval`: a model's metrics on labelled rows, for the user and for TensorBoard."""
 
 import math
-from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,9 @@ from ctr_estimator.data.held_out import VALIDATION, HeldOut
 from ctr_estimator.run.state import Metrics, whole_if_near
 from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.drift import Drift
+from ctr_estimator.scoring.meter import Meter
 from ctr_estimator.scoring.scorer import Scorer
 from ctr_estimator.system.console import RANKING_HEADINGS, Console
-from feature_builder.batch import EncodedBatch
 
 METRICS = ("rows", "auc", "pr_auc", "log_loss", "ne", "calibration", "accuracy")
 
@@ -32,36 +32,50 @@ def evaluate(
 
     With a `drift`, which takes the rows in, the model's calibration is checked too.
     """
-    clicks = variance = 0.0
-
-    def batches() -> Iterator[EncodedBatch]:
-        nonlocal clicks, variance
-        for batch in scorer.batches(rows, drift):
-            own = batch["labels"] * batch["weights"].astype(float)
-            clicks += own.sum()
-            variance += own @ np.where(batch["labels"] == 1, batch["weights"], 1)
-            yield batch
-            advance(len(own))
-
-    with console.progress("evaluating") as advance:
-        values = scorer.metrics(batches())
+    labels, threads = scorer.schema.labels, scorer.model.settings.threads
+    meters = [scorer.meter, *(Meter(label.rate, threads) for label in labels[1:])]
+    clicks, variances = np.zeros((2, len(meters)))
+    with console.progress("evaluating") as advance, ExitStack() as stack:
+        values = [stack.enter_context(meter.measuring()) for meter in meters]
+        for scored in scorer.scored(scorer.batches(rows, drift)):
+            for place, batch in enumerate([scored.of_label(x.key) for x in labels] or [scored]):
+                meters[place].add(batch)
+                own = batch["labels"] * batch["weights"].astype(float)
+                clicks[place] += own.sum()
+                variances[place] += own @ np.where(batch["labels"] == 1, batch["weights"], 1)
+            advance(scored.size)
     if curve:
-        write_summaries(scorer.version.run.path / curve, values, scorer.version.checkpoint)
+        folder, checkpoint = scorer.version.run.path / curve, scorer.version.checkpoint
+        write_summaries(folder, values[0], checkpoint)
+        for label, own in zip(labels, values, strict=True) if len(labels) > 1 else ():
+            write_summaries(folder / label.key, own, checkpoint)
         tf.compat.v1.summary.FileWriterCache.clear()
     console.warn_each(scorer.notes.drain())
+    names = [f'{rows.name} for "{label.name}"' for label in labels] or [rows.name]
+    for name, own, total, variance in zip(names, values, clicks, variances, strict=True):
+        _review(own, name, console)
+        if drift and 0 < total < own["rows"]:
+            rate, lines = total / own["rows"], own["rows"] * total / variance
+            _check_calibration(float(own["calibration"]), rate, lines, name, console)
+    metrics = plain_metrics(values[0])
+    if len(labels) > 1:
+        metrics["labels"] = {
+            x.name: plain_metrics(own) for x, own in zip(labels, values, strict=True)
+        }
+    return metrics
+
+
+def _review(values: dict[str, Any], rows: str, console: Console) -> None:
+    """Say why some of the metrics are undefined."""
     metrics = plain_metrics(values)
     if metrics["calibration"] is None:
         console.warn(
-            f"there are no clicks in {rows.name}, so AUC, PR AUC and calibration are undefined."
+            f"there are no clicks in {rows}, so AUC, PR AUC and calibration are undefined."
         )
     elif metrics["auc"] is None:
-        console.warn(f"there are only clicks in {rows.name}, so AUC is undefined.")
-    elif drift:
-        rate, lines = clicks / values["rows"], values["rows"] * clicks / variance
-        _check_calibration(float(values["calibration"]), rate, lines, rows.name, console)
-    if values.get("groups_with_auc") == 0 and metrics["auc"] is not None:
-        console.warn(f"no group of {rows.name} has both a click and a non-click to rank.")
-    return metrics
+        console.warn(f"there are only clicks in {rows}, so AUC is undefined.")
+    elif values.get("groups_with_auc") == 0:
+        console.warn(f"no group of {rows} has both a click and a non-click to rank.")
 
 
 def validate(version: Version, console: Console, review: bool = True) -> Metrics:

@@ -11,6 +11,7 @@ from ctr_estimator.scoring.outputs import Output, escaped, is_formula
 from ctr_estimator.scoring.scorer import Scorer, Scores
 from ctr_estimator.system.console import Console
 from feature_builder.errors import InputError
+from feature_builder.labels import output_names
 from input_fn.block_parser import Notes
 from input_fn.lists import without_misaligned_rows
 from input_fn.log import Log
@@ -30,7 +31,8 @@ def write_predictions(
     replay: bool = False,
 ) -> int:
     """Return the number of rows written. A `replay` needs their labels."""
-    names = [*log.source.keep, "probability", "class"]
+    outputs = output_names(scorer.schema.labels)
+    names = [*log.source.keep, "probability", "class", *outputs]
     if output.is_delimited and spreadsheet:
         names = escaped(pa.array(names)).to_pylist()
     if not output.is_delimited and len(set(names)) < len(names):
@@ -38,7 +40,7 @@ def write_predictions(
             f'the output would have two columns named "{max(names, key=names.count)}", which only '
             "CSV allows. Leave it out of --keep."
         )
-    rows, blocks = 0, scorer.counting.replayed(log.labelled) if replay else log.batches()
+    rows, blocks = 0, scorer.enricher.replayed(log.labelled) if replay else log.batches()
 
     def score(block: RawBatch) -> tuple[RawBatch, Scores]:
         block = without_misaligned_rows(block, scorer.schema.columns)
@@ -56,7 +58,9 @@ def write_predictions(
                 kept = [block.kept[name] for name in log.source.keep]
             probability = scores["probability"]
             chosen = (probability.astype(float) >= threshold).astype(np.int8)
-            yield pa.table([*kept, probability, chosen], names=names)
+            yield pa.table(
+                [*kept, probability, chosen, *(scores[name] for name in outputs)], names=names
+            )
             rows += block.rows
             advance(block.rows)
 

@@ -15,8 +15,8 @@ from ctr_estimator.estimator import Model
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.drift import Drift
-from ctr_estimator.scoring.groups import ScoredGroups
-from ctr_estimator.scoring.replay import Counting
+from ctr_estimator.scoring.enricher import Enricher
+from ctr_estimator.scoring.meter import Meter
 from feature_builder.batch import BY_SLOT, EncodedBatch
 from feature_builder.errors import InputError
 from feature_builder.ops.tensorflow import session_config
@@ -24,10 +24,10 @@ from feature_builder.parsing.numbers import Decimal
 from feature_builder.ragged import Ragged
 from input_fn.block_encoder import Encoder
 from input_fn.block_parser import Notes
+from input_fn.labels.arrays import label_arrays
 from input_fn.lists import without_misaligned_rows
 from input_fn.source import RawBatch
 from model_fn.core.head import ATTENTION, attention_of
-from model_fn.core.metrics import Metric, metric_ops
 
 v1 = tf.compat.v1
 
@@ -42,26 +42,24 @@ class EvalGraph:
 
     def __init__(self, model: Model, servers: int = 0) -> None:
         self._model, self._is_ragged = model, bool(model.schema.list_fields)
-        per_row = ["labels", "weights", "margin"] if model.schema.forest else ["labels", "weights"]
+        per_row = ["labels", "weights", *model.schema.margins]
+        offsets = [label.array("offset") for label in model.schema.labels if label.effects]
         shape = [None] if self._is_ragged else [None, len(model.layout.slot_fields)]
         with tf.name_scope("validation"), tf.device(None):
             self._inputs = {name: v1.placeholder(tf.float32, [None]) for name in per_row}
+            for name in offsets if model.labels else ():  # which only logged rows have
+                self._inputs[name] = v1.placeholder_with_default([0.0], [None])
             self._inputs["ids"] = v1.placeholder(tf.int32, shape)
             self._inputs["values"] = v1.placeholder(tf.float32, shape)
             if self._is_ragged:
                 self._inputs |= {n: v1.placeholder(tf.int32, shape) for n in ("slots", "lengths")}
             features, mode = dict(self._inputs), tf.estimator.ModeKeys.EVAL
-            spec = model.spec.load()(features, features.pop("labels"), mode, model.params(servers))
-        self._attention, self._entropy = attention_of(spec.predictions), model.entropy
+            params = model.params(servers) | {"is_measured": False}
+            spec = model.spec.load()(features, features.pop("labels"), mode, params)
+        self._attention = attention_of(spec.predictions)
         self._predictions = {
             n: x for n, x in spec.predictions.items() if not n.startswith(ATTENTION)
         }
-        self._measure(spec.eval_metric_ops)
-
-    def _measure(self, ops: dict[str, Metric]) -> None:
-        self._metrics = {name: value for name, (value, _) in ops.items()}
-        self._accumulate = tf.group([update for _, update in ops.values()])
-        self._reset = v1.variables_initializer(v1.get_collection(v1.GraphKeys.METRIC_VARIABLES))
 
     def score(self, rows: EncodedBatch) -> Scores:
         return EncodedBatch.joined(
@@ -77,37 +75,11 @@ class EvalGraph:
         return (rows | self.score(rows) for rows in batches)
 
     def metrics(self, batches: Iterable[EncodedBatch]) -> dict[str, Any]:
-        """Return the values of the model's `eval_metric_ops` over labelled rows.
+        return self.meter.over(self.scored(batches))
 
-        Rows that have `groups` get the ranking metrics too.
-        """
-        return self._metrics_over((rows, self._feeds(rows)) for rows in batches)
-
-    def metrics_of_logits(self, batches: Iterable[EncodedBatch]) -> dict[str, Any]:
-        """As `metrics`, for rows that have a `logit` in place of their ids."""
-        fed = {name: self._inputs[name] for name in ("labels", "weights")}
-        fed["logit"] = self._predictions["logit"]
-        return self._metrics_over(
-            (rows, [{tensor: rows[name] for name, tensor in fed.items()}]) for rows in batches
-        )
-
-    def _metrics_over(
-        self, batches: Iterable[tuple[EncodedBatch, Iterable[Feed]]]
-    ) -> dict[str, Any]:
-        if not self._metrics:
-            with self.session.graph.as_default():
-                labels, weights = self._inputs["labels"], self._inputs["weights"]
-                logits, rate = self._predictions["logit"], self._model.layout.click_rate
-                self._measure(metric_ops(labels, logits, weights, rate))
-        self.session.run(self._reset)
-        step, is_grouped = (self._accumulate, self._predictions["logit"]), False
-        with ScoredGroups(self._model.settings.threads) as groups:
-            for rows, feeds in batches:
-                logits = [self.session.run(step, feed)[1] for feed in feeds]
-                if is_grouped := "groups" in rows:
-                    groups.add(rows["groups"], np.hstack(logits), rows["labels"], rows["weights"])
-            ranking = groups.rank(self._entropy) if is_grouped else {}
-        return self.session.run(self._metrics) | ranking
+    @cached_property
+    def meter(self) -> Meter:
+        return Meter(self._model.layout.click_rate, self._model.settings.threads)
 
     def _feeds(self, rows: EncodedBatch) -> Iterator[Feed]:
         most = self._model.rows_at_once
@@ -127,10 +99,9 @@ class Scorer(EvalGraph):
     def __init__(self, version: Version) -> None:
         self.version, self.model, self.schema = version, version.model, version.model.schema
         self.notes = Notes()
-        self.counting = Counting(version, self.notes)
+        self.enricher = Enricher(version, self.notes)
         with tf.Graph().as_default():
-            # Metrics take most of the time to build, so they wait until they are asked for.
-            super().__init__(replace(self.model, is_measured=False))
+            super().__init__(self.model)
             self.session = v1.Session(config=session_config())
             saved_as = {version.scope + each.op.name: each for each in v1.global_variables()}
             v1.train.Saver(saved_as, allow_empty=True).restore(
@@ -145,11 +116,24 @@ class Scorer(EvalGraph):
             try:
                 scorer = cls(Version.of(run, number, threads))
                 version = scorer.version
-                version.profile, version.counts and version.clock  # noqa: B018 - while they exist
+                version.profile, (version.counts or version.tables.sides) and version.clock  # noqa: B018 - while they exist
                 return scorer
             except (InputError, tf.errors.OpError, ValueError):
                 if RunDir.open(folder).state == run.state:
                     raise
+
+    @cached_property
+    def by_label(self) -> dict[str, "Scorer"]:
+        """Each label's own model, by its key. The only one of a plain label is under ""."""
+        return {key: Scorer(own) for key, own in self.version.labels.items()} or {"": self}
+
+    def targets(self, part: RawBatch) -> EncodedBatch:
+        """Return the `labels` and `weights` by which this model is judged."""
+        return self.schema.labelled(label_arrays(part, self.schema.labels, part.weights))
+
+    def score_labelled(self, part: RawBatch, decimal: Decimal | None) -> EncodedBatch:
+        rows = self.encode(part, decimal) | self.targets(part)
+        return rows | self.score(rows)
 
     def encode(self, block: RawBatch, decimal: Decimal | None) -> EncodedBatch:
         return EncodedBatch.joined(encoded for _, encoded in self._encoded(block, decimal))
@@ -169,17 +153,19 @@ class Scorer(EvalGraph):
         for rows, raw in self._labelled(held_out):
             if drift:
                 drift.add(rows, raw)
-            if (used := rows["weights"] > 0).any():
-                yield rows if used.all() else rows.taken(used)
+            if (rows := rows.with_weight()).size:
+                yield rows
 
-    def with_counters(self, held_out: HeldOut) -> HeldOut:
-        """Return rows that are to be replayed with their counters' features."""
-        if not (held_out.is_replayed and held_out.parts):
+    def enriched(self, held_out: HeldOut) -> HeldOut:
+        """Return the rows joined and, if they are to be replayed, with their counters' features."""
+        if not (parts := held_out.parts):
             return held_out
-        return replace(held_out, parts=partial(self.counting.replayed, held_out.parts))
+        if held_out.is_replayed:
+            return replace(held_out, parts=partial(self.enricher.replayed, parts))
+        return replace(held_out, parts=lambda: map(self.enricher.joined, parts()))
 
     def usable_parts(self, held_out: HeldOut) -> Iterator[RawBatch]:
-        for whole in self.with_counters(held_out).usable_parts(self.notes):
+        for whole in self.enriched(held_out).usable_parts(self.notes):
             part = without_misaligned_rows(whole, self.schema.columns)
             self.notes.skipped += part.skipped - whole.skipped
             if part.weights.any():
@@ -191,19 +177,17 @@ class Scorer(EvalGraph):
         if held_out.parts is None:
             if not (records := self.version.data.valid).rows:
                 raise InputError(f"{self.version.run.path} keeps no validation rows. Pass --data.")
-            yield from ((rows, None) for rows in records.batches())
+            yield from ((self.schema.labelled(rows), None) for rows in records.batches())
             return
         for part in self.usable_parts(held_out):
+            targets = self.targets(part) | ({} if part.groups is None else {"groups": part.groups})
             for run, encoded in self._encoded(part, held_out.decimal):
-                targets = {"labels": part.labels[run], "weights": part.weights[run]}
-                if part.groups is not None:
-                    targets["groups"] = part.groups[run]
-                yield encoded | targets, (part, run)
+                yield encoded | targets.taken(run), (part, run)
 
     def _encoded(
         self, block: RawBatch, decimal: Decimal | None
     ) -> Iterator[tuple[slice, EncodedBatch]]:
-        values, block = self.schema.constant_values(), self.counting.added_to(block)
+        values, block = self.schema.constant_values(), self.enricher.added_to(block)
         return ((run, rows.with_values(values)) for run, rows in self._encoder.run(block, decimal))
 
     @cached_property

@@ -39,7 +39,9 @@ def evaluate_slices(
 ) -> list[dict[str, Any]]:
     """Return each column's slices, and the ranking within them. `group` holds ids, not amounts."""
     breakdowns = []
-    for column in dict.fromkeys(columns_named(by, next(rows.usable_parts(Notes())))):
+    for column in dict.fromkeys(
+        columns_named(by, next(scorer.enriched(rows).usable_parts(Notes())))
+    ):
         is_group = group and match_names([group], [column])
         ranges = None if is_group else _ranges_of(scorer, rows, column)
         breakdowns.append(_slices_by(scorer, rows, column, ranges, console))
@@ -52,8 +54,8 @@ def _slices_by(
     with ScoredGroups(scorer.model.settings.threads) as groups, console.progress("slicing") as step:
         for part, cells in _with_cells(scorer.usable_parts(rows), by):
             keys = _range_names(ranges, cells.tokens, rows.decimal) if ranges else cells.tokens
-            logits = scorer.score_block(part, rows.decimal)["logit"]
-            groups.add(keys.take(cells.index), logits, part.labels, part.weights)
+            own = scorer.score_labelled(part, rows.decimal)
+            groups.add(keys.take(cells.index), own["logit"], own["labels"], own["weights"])
             step(part.rows)
         ranking, largest = groups.rank(scorer.model.entropy), groups.largest(MAX_SLICES)
         whole = _own_ne(**groups.totals())

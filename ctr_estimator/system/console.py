@@ -32,6 +32,11 @@ def metrics_table(
     named: Mapping[str, Mapping[str, Any]], title: str = ""
 ) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
     """Return a header, and a row for each name. Only grouped rows have the ranking metrics."""
+    named = {
+        f"{name}, {label}" if label else name: own
+        for name, metrics in named.items()
+        for label, own in metrics.get("labels", {"": metrics}).items()
+    }
     keys = [key for key in METRIC_HEADINGS if any(key in metrics for metrics in named.values())]
     return (title, "rows", *(METRIC_HEADINGS[key] for key in keys)), [
         (name, f"{metrics['rows']:,.0f}", *(number(metrics.get(key)) for key in keys))

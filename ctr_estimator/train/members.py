@@ -1,13 +1,16 @@
-"""Train a run's members one after another, and make one model of those that are worth serving."""
+"""Train a run's members one after another, and make one model of them."""
 
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from ctr_estimator.ensemble.blend import worth_serving
 from ctr_estimator.ensemble.calibration import scored_sample
-from ctr_estimator.ensemble.checkpoint import merge_checkpoints
-from ctr_estimator.ensemble.members import served_bytes, serving_cost
+from ctr_estimator.ensemble.joining import joined_labels, joined_members
+from ctr_estimator.ensemble.members import members_for, served_bytes, serving_cost
+from ctr_estimator.ensemble.missing_shifts import with_all_fitted
 from ctr_estimator.estimator import Model
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.run.state import Member
@@ -17,82 +20,111 @@ from ctr_estimator.system.console import Console
 from ctr_estimator.train.one_model import train_model
 from feature_builder.deadline import NO_DEADLINE, Deadline
 from feature_builder.errors import InputError
+from feature_builder.labels import Label
 from input_fn.manifest import Prepared
 from model_fn.registry import spec_of
+
+Members = dict[str, Version]  # by model
 
 _FEWEST_SECONDS = 3  # in fewer, a member would hardly have built its graph
 
 
-def train_members(
-    run: RunDir,
-    prepared: Prepared,
-    console: Console,
-    names: Sequence[str],
-    *,
-    fused: bool,
-    deadline: Deadline,
-) -> Model:
-    """Return their blend, whose checkpoint becomes the run's best. Its weights are fitted later."""
-    if run.state.was_updated:
-        console.say(f"{run.path} has been updated since it was trained, and trains no further.")
-        return Version.current(run).model
-    trained = _train_each(run, prepared, console, names, fused, deadline)
-    bests = " ".join(each.checkpoint.name for each in trained.values())
-    merged = f"checkpoints/model.ckpt-blend-{zlib.crc32(bests.encode()):08x}"
-    if run.current and run.current.checkpoint == merged:
-        return Version.current(run).model
+@dataclass(frozen=True)
+class Trainer:
+    """Trains each label's model, or its members."""
 
-    kept = _worth_serving(trained, prepared)
-    merge_checkpoints(run, {name: trained[name].checkpoint for name in kept}, merged)
-    run.state.progress.best = merged
-    run.commit()
-    members = {name: trained[name].model.settings for name in kept}
-    return Model.of_members(run.state.config.model, prepared.schema, members)
+    run: RunDir
+    console: Console
+    fused: bool
 
+    def train(self, prepared: Prepared, deadline: Deadline) -> Version:
+        """Return a version with its output fitted, whose checkpoint is now the run's best.
 
-def _train_each(
-    run: RunDir,
-    prepared: Prepared,
-    console: Console,
-    names: Sequence[str],
-    fused: bool,
-    deadline: Deadline,
-) -> dict[str, Version]:
-    """A member that fails, or that has no time, is left out while there is another."""
-    trained = dict[str, Version]()
-    for place, name in enumerate(names):
-        seconds = 0 if spec_of(name).has_weights else prepared.seconds_for_trees
-        learning = run.state.members.setdefault(name, Member(seconds=seconds))
-        if trained and deadline.seconds_left < _FEWEST_SECONDS and not learning.progress.best:
-            console.say(f"No time is left for {name}.")
-            continue
-        console.say()
-        console.say(f"Training {name}, member {place + 1} of {len(names)}.")
-        own = deadline.after_fraction(1 / (len(names) - place))
-        started, before = time.perf_counter(), learning.progress.latest
-        try:
-            model = train_model(
-                run,
-                prepared,
-                console,
-                fused=fused,
-                deadline=own if spec_of(name).has_weights else NO_DEADLINE,
-                member=name,
+        If no member has learned anything new, that is the current version.
+        """
+        state = self.run.state
+        if state.was_updated:
+            self.console.say(
+                f"{self.run.path} has been updated since it was trained, and trains no further."
             )
-        except InputError as error:
-            if not trained:
-                raise
-            console.warn(f"{name} is left out: {error.with_flags}")
-            continue
-        checkpoint = run.path / str(learning.progress.best)
-        trained[name] = Version(run, model, checkpoint, prepared.folder)
-        if learning.progress.latest != before:
-            learning.seconds += time.perf_counter() - started
-            learning.bytes = served_bytes(model)
-    return trained
+            return Version.current(self.run)
+        labels, trained = prepared.schema.labels or (None,), {}
+        for place, label in enumerate(labels):
+            with self._rows_of(prepared, label) as rows:
+                own = deadline.after_fraction(1 / (len(labels) - place))
+                trained[label.key if label else ""] = self._train_each(rows, prepared, own)
+        bests = [own.checkpoint.name for each in trained.values() for own in each.values()]
+        name = f"checkpoints/model.ckpt-joint-{zlib.crc32(' '.join(bests).encode()):08x}"
+        if self.run.current and self.run.current.checkpoint == name:
+            return Version.current(self.run)
+
+        if prepared.schema.labels:
+            versions = {key: self._fitted(own, f"{name}-{key}") for key, own in trained.items()}
+            version = joined_labels(versions, prepared.schema, name)
+        else:
+            version = self._fitted(trained[""], name)
+        state.progress.best = name
+        self.run.commit()
+        return version
+
+    @contextmanager
+    def _rows_of(self, prepared: Prepared, label: Label | None) -> Iterator[Prepared]:
+        if not label:
+            yield prepared
+            return
+        with self.run.scratch() as folder:
+            yield prepared.of_label(label).copied(folder)
+
+    def _train_each(self, rows: Prepared, prepared: Prepared, deadline: Deadline) -> Members:
+        """A member that fails, or that has no time, is left out while there is another."""
+        config, label, trained = self.run.state.config, rows.schema.label, Members()
+        names = members_for(config, rows.schema) or [config.model]
+        for place, name in enumerate(names):
+            parts = [label.key if label else "", name if config.spec.is_blend else ""]
+            member, has_weights = "/".join(filter(None, parts)), spec_of(name).has_weights
+            seconds = (
+                0 if has_weights else prepared.seconds_for_trees / len(rows.schema.labels or [0])
+            )
+            record = self.run.state.members.setdefault(member, Member(seconds=seconds))
+            title = f'{name} for "{label.name}"' if label else name
+            if trained and deadline.seconds_left < _FEWEST_SECONDS and not record.progress.best:
+                self.console.say(f"No time is left for {title}.")
+                continue
+            self.console.say()
+            self.console.say(f"Training {title}.")
+            own = deadline.after_fraction(1 / (len(names) - place)) if has_weights else NO_DEADLINE
+            try:
+                model = self._train_one(member, rows, own)
+            except InputError as error:
+                if not trained:
+                    raise
+                self.console.warn(f"{title} is left out: {error.with_flags}")
+                continue
+            checkpoint = self.run.path / str(record.progress.best)
+            trained[name] = Version(self.run, model, checkpoint, prepared.folder)
+        return trained
+
+    def _train_one(self, member: str, rows: Prepared, deadline: Deadline) -> Model:
+        record = self.run.state.members[member]
+        started, before = time.perf_counter(), record.progress.latest
+        model = train_model(
+            self.run, rows, self.console, fused=self.fused, deadline=deadline, member=member
+        )
+        if record.progress.latest != before:
+            record.seconds += time.perf_counter() - started
+            record.bytes = served_bytes(model)
+        return model
+
+    def _fitted(self, trained: Members, checkpoint: str) -> Version:
+        """Blend the members that are worth serving, unless the model is no blend."""
+        version = next(iter(trained.values()))
+        if self.run.state.config.spec.is_blend:
+            kept = {name: trained[name] for name in _worth_serving(trained)}
+            version = joined_members(kept, checkpoint)
+        return with_all_fitted(version, self.console)
 
 
-def _worth_serving(trained: dict[str, Version], prepared: Prepared) -> list[str]:
-    scored = {name: scored_sample(Scorer(own), prepared.valid) for name, own in trained.items()}
+def _worth_serving(trained: Members) -> list[str]:
+    scored = {name: scored_sample(Scorer(own), own.data.valid) for name, own in trained.items()}
     rows = next(iter(scored.values())) | {name: own["learned"] for name, own in scored.items()}
     return worth_serving(rows, {name: serving_cost(own.model) for name, own in trained.items()})

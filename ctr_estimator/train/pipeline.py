@@ -2,13 +2,12 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 from ctr_estimator.data import held_out, synthetic
 from ctr_estimator.data.prepare_run import data_summary, with_paths
-from ctr_estimator.ensemble.calibration import with_fitted_output
-from ctr_estimator.ensemble.members import members_for
-from ctr_estimator.ensemble.missing_shifts import with_missing_shifts
+from ctr_estimator.ensemble.missing_shifts import with_all_fitted
 from ctr_estimator.estimator import Model
 from ctr_estimator.export.columns import ONNX_FILE
 from ctr_estimator.export.publishing import delete_old_exports
@@ -21,7 +20,7 @@ from ctr_estimator.scoring.drift import Drift
 from ctr_estimator.scoring.evaluate import evaluate, validate
 from ctr_estimator.scoring.scorer import Scorer
 from ctr_estimator.system.console import Console
-from ctr_estimator.train.members import train_members
+from ctr_estimator.train.members import Trainer
 from ctr_estimator.train.one_model import train_model, use_kernel
 from feature_builder.counters import duration_name
 from feature_builder.deadline import Deadline
@@ -35,20 +34,30 @@ _FAR_WORSE = 1.1  # times a constant's loss
 def train_prepared(
     run: RunDir, prepared: Prepared, console: Console, export: bool, deadline: Deadline
 ) -> Summary:
-    fused = use_kernel(run.state.config, console)
-    if members := members_for(run.state.config, prepared.schema):
-        model = train_members(run, prepared, console, members, fused=fused, deadline=deadline)
-    else:
-        model = train_model(run, prepared, console, fused=fused, deadline=deadline)
+    config, fused = run.state.config, use_kernel(run.state.config, console)
+    if config.spec.is_blend or prepared.schema.labels:
+        best = Trainer(run, console, fused).train(prepared, deadline)
+        return _finish(run, lambda: best, prepared, console, export)
+    model = train_model(run, prepared, console, fused=fused, deadline=deadline)
     return finish(run, model, prepared, console, export)
 
 
 def finish(
     run: RunDir, model: Model, prepared: Prepared, console: Console, export: bool = True
 ) -> Summary:
-    """Publish the best checkpoint, unless that is done, and score the test log."""
+    """Publish the best checkpoint of a run's only model, unless that is done, and test it."""
+
+    def best() -> Version:
+        check_checkpoint(checkpoint := run.path / str(run.state.progress.best))
+        return with_all_fitted(Version(run, model, checkpoint, prepared.folder), console)
+
+    return _finish(run, best, prepared, console, export)
+
+
+def _finish(
+    run: RunDir, best: Callable[[], Version], prepared: Prepared, console: Console, export: bool
+) -> Summary:
     state, config, progress = run.state, run.state.config, run.state.progress
-    assert progress.best
     current = run.current
     is_published = (
         current
@@ -56,8 +65,7 @@ def finish(
         and (current.number in run.exports or not export)
     )
     if not (is_published or state.was_updated):
-        best = Version(run, model, run.path / progress.best, prepared.folder)
-        version = _publish(best, console, export)
+        version = _publish(best(), console, export)
     else:
         if export and state.onnx and not (run.path / run.published().export / ONNX_FILE).exists():
             release_again(run, None, "export")
@@ -103,7 +111,7 @@ def finish(
         summary |= {"test": exported.test, "drift": drift.report(console)}
         run.commit()
     if not config.data:
-        best_ne = synthetic.demo_log("test", config.needs_clock).best_ne(model.layout.click_rate)
+        best_ne = synthetic.demo_log("test", config.needs_clock).best_ne(prepared.schema.click_rate)
         summary["synthetic"] = {"best_possible_test_ne": best_ne}
     return summary
 
@@ -111,8 +119,6 @@ def finish(
 def _publish(best: Version, console: Console, export: bool) -> Version:
     """A study's trial skips the SavedModel and the warnings. `train` would add them later."""
     run, parent = best.run, best.run.current
-    check_checkpoint(best.checkpoint)
-    best = with_missing_shifts(with_fitted_output(best, best.data, console), best.data)
     files = [file.path for file in run.state.learned]
     history = {"parent": parent.number} if parent and parent.number else {"files": files}
     valid = validate(best, console, export)
@@ -127,7 +133,7 @@ def _loses_to_a_constant(valid: Metrics, prepared: Prepared) -> bool:
     if (valid["ne"] or 0) <= _FAR_WORSE:
         return False
     rate = prepared.schema.layout().click_rate
-    clicks = sum(rows["weights"] @ rows["labels"] for rows in prepared.valid.batches())
+    clicks = sum(prepared.schema.labelled(rows).clicks.sum() for rows in prepared.valid.batches())
     valid_rate = clicks / (valid["rows"] or 1)
     constants_loss = -valid_rate * math.log(rate) - (1 - valid_rate) * math.log1p(-rate)
     return bool((valid["log_loss"] or 0) > _FAR_WORSE * constants_loss)

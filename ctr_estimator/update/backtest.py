@@ -27,11 +27,13 @@ from ctr_estimator.system.console import Console, number
 from ctr_estimator.system.views import Lines, Result, Series, Table
 from ctr_estimator.train import train
 from ctr_estimator.update.learner import Learner
-from ctr_estimator.update.new_rows import NewPeriod, find_new_rows
+from ctr_estimator.update.new_rows import find_new_rows
 from ctr_estimator.update.outcome import Outcome
 from ctr_estimator.update.reading import Reader
 from feature_builder.errors import InputError, plural
 from input_fn.ledger.files import rows_by_day
+from input_fn.stored_rows import StoredRows
+from model_fn.core.metrics import entropy
 
 _MODELS = ("frozen", "updated")
 _FEWEST_REPLAYED = 2  # on the first of them, the two models are still the same
@@ -62,7 +64,7 @@ class _Sums:
 @dataclass(frozen=True)
 class _Day:
     name: str
-    sums: dict[str, _Sums]  # by model
+    sums: dict[str, list[_Sums]]  # by model, for each label
     cause: str | None  # why the gate refused it
     warnings: list[str]
 
@@ -70,12 +72,16 @@ class _Day:
 def backtest(config: Config, first_days: int | None, console: Console) -> Result:
     folder = config.directory
     _check_folder(folder, config.data)
-    first, later = _divided(_rows_by_day(config, console), first_days)
+    config = logs.with_labels_of_log(config)
+    rows, ends = _rows_by_day(config, console)
+    first, later = _divided(rows, first_days)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=folder) as scratch:
         config = config.replace(model_dir=scratch, without_days=later)
+        if any(own.time for own in config.labels.values()):
+            config = config.replace(known_until=ends[first[-1]])
         train(config, console, export=False)
-        days = _replay(config, console)
+        days = _replay(config, ends, console)
 
     accepted = [day for day in days if not day.cause]
     result: Result = {
@@ -91,6 +97,10 @@ def backtest(config: Config, first_days: int | None, console: Console) -> Result
         "accepted": _figures(accepted) if accepted else None,
         "plot": str(folder / "backtest.png"),
     }
+    if config.more_labels:
+        result["labels"] = {
+            name: _figures(days, place) for place, name in enumerate(config.label_names)
+        }
     with files.replacing(folder / "backtest.png") as draft:
         draft.write_bytes(drawing.png(_charts(result["periods"])))
     files.write_text(folder / "backtest.json", json.dumps(result, indent=1, allow_nan=False))
@@ -107,7 +117,8 @@ def _check_folder(folder: Path, data: Sequence[str]) -> None:
         )
 
 
-def _rows_by_day(config: Config, console: Console) -> Counter[int]:
+def _rows_by_day(config: Config, console: Console) -> tuple[Counter[int], dict[int, float]]:
+    """Also return the time of each day's last row."""
     log = logs.open_training_log(config, Console())  # `train` will say which clock it is
     if not (log.clock and log.clock.has_days):
         lacks = f'"{log.clock.column}" holds no dates' if log.clock else "the log has no clock"
@@ -115,14 +126,15 @@ def _rows_by_day(config: Config, console: Console) -> Counter[int]:
             f"backtest replays a log day by day, but {lacks}. Name a column of dates or times "
             "with --time, or put each day in a folder such as day=2024-05-01."
         )
-    counts = Counter[int]()
+    counts, ends = Counter[int](), dict[int, float]()
     with console.progress("finding the days") as advance:
         for batch in log.labelled():
             for day, rows in rows_by_day(batch, log.clock):
-                if day is not None:
+                if day is not None and batch.times is not None:
                     counts[day] += len(rows)
+                    ends[day] = batch.times[rows].max(initial=ends.get(day, -np.inf))
             advance(batch.rows)
-    return counts
+    return counts, ends
 
 
 def _divided(rows_by_day: Counter[int], first_days: int | None) -> tuple[list[int], list[int]]:
@@ -140,7 +152,8 @@ def _divided(rows_by_day: Counter[int], first_days: int | None) -> tuple[list[in
     return days[:first_days], days[first_days:]
 
 
-def _replay(config: Config, console: Console) -> list[_Day]:
+def _replay(config: Config, ends: dict[int, float], console: Console) -> list[_Day]:
+    """A day is scored on all of its late labels, and learned with those that came by its end."""
     warnings = list[str]()
     quiet = Console(warn=warnings.append)
     with RunDir.writing(config.directory) as run, run.scratch() as scratch:
@@ -153,12 +166,16 @@ def _replay(config: Config, console: Console) -> list[_Day]:
 
         outcome = Outcome(run.published().number, reader.skipped)
         learner = Learner(new, reader, None, False, outcome, export=False)
-        frozen, days = learner.current, []
+        frozen, days, known_until = learner.current, [], new.known_until
         periods = [period for period in new.periods if period.day in config.without_days]
         with console.progress("replaying", sum(len(each.rows) for each in periods)) as advance:
             for period in periods:
+                rows = period.rows
+                if known_until is not None and period.day is not None:
+                    rows = rows.with_labels_known_until(known_until)
+                    new.know_labels_until(ends[period.day], reader)
                 scorers = zip(_MODELS, (frozen, learner.current), strict=True)
-                sums = {model: _score(scorer, period, config) for model, scorer in scorers}
+                sums = {model: _score(scorer, rows, config) for model, scorer in scorers}
                 advance(len(period.rows))
                 warnings.clear()
                 outcome.refusals.clear()
@@ -168,16 +185,25 @@ def _replay(config: Config, console: Console) -> list[_Day]:
     return days
 
 
-def _score(scorer: Scorer, period: NewPeriod, config: Config) -> _Sums:
-    rows = HeldOut(period.name, period.rows.read, config.decimal, is_replayed=True)
-    losses = Losses(scorer.scored(scorer.batches(rows)))
+def _score(scorer: Scorer, rows: StoredRows, config: Config) -> list[_Sums]:
+    rates = {label.key: label.rate for label in scorer.schema.labels} or {
+        "": scorer.schema.click_rate
+    }
+    losses = {key: Losses() for key in rates}
+    day = HeldOut("the day's rows", rows.read, config.decimal, is_replayed=True)
+    for scored in scorer.scored(scorer.batches(day)):
+        for key, own in losses.items():
+            own.add(scored.of_label(key))
     scorer.notes.drain()  # the update tells of the same
-    loss, weight = losses.by_bucket.sum(axis=1).tolist()
-    return _Sums(weight, losses.clicks, losses.predicted, loss / scorer.model.entropy)
+    sums = []
+    for key, own in losses.items():
+        loss, weight = own.by_bucket.sum(axis=1).tolist()
+        sums.append(_Sums(weight, own.clicks, own.predicted, loss / entropy(rates[key])))
+    return sums
 
 
-def _figures(days: Sequence[_Day]) -> Result:
-    frozen, updated = (sum((day.sums[model] for day in days), _Sums()) for model in _MODELS)
+def _figures(days: Sequence[_Day], label: int = 0) -> Result:
+    frozen, updated = (sum((day.sums[model][label] for day in days), _Sums()) for model in _MODELS)
     return {
         "rows": whole_if_near(frozen.rows),
         "positives": whole_if_near(frozen.clicks),
@@ -201,6 +227,7 @@ def tables(result: Result) -> list[Table]:
     periods = result["periods"]
     rows = [row(p["period"], "passed" if p["accepted"] else "refused", p) for p in periods]
     rows.append(row("total", "", result["total"]))
+    rows += [row("total", name, own) for name, own in result.get("labels", {}).items()]
     if result["accepted"] and not all(period["accepted"] for period in periods):
         rows.append(row("total", "passed", result["accepted"]))
     title = (

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ctr_estimator.config import Config
 from ctr_estimator.data.fingerprints import is_one_of
 from ctr_estimator.ensemble.calibration import served_logits, with_fitted_output
+from ctr_estimator.ensemble.joining import joined_labels
 from ctr_estimator.ensemble.refit import at_level_of, refitted
 from ctr_estimator.run.migrations.ledger import encoded_held_out
 from ctr_estimator.run.state import Update, Verdict, whole_if_near
@@ -18,13 +19,15 @@ from ctr_estimator.system.console import Console
 from ctr_estimator.update import gate
 from ctr_estimator.update.held_out import Division, seed_of
 from ctr_estimator.update.inspection import Inspection
-from ctr_estimator.update.learning import learn
+from ctr_estimator.update.learning import Learned, learn
 from ctr_estimator.update.preparation import prepare
 from ctr_estimator.update.reading import Reader
 from feature_builder.batch import EncodedBatch
 from feature_builder.inference.extend import id_changes
 from feature_builder.parsing.numbers import Decimal
 from feature_builder.parsing.zones import DAY
+from input_fn.manifest import Prepared
+from input_fn.records import Records
 from model_fn.output import Output
 
 _HALF_LIFE = 1.0  # days, of a period's say in the level
@@ -45,17 +48,51 @@ class Candidate:
 def make_candidate(
     current: Scorer, reader: Reader, rows: Division, periods: Sequence[Inspection]
 ) -> Candidate:
-    version, decimal, console = current.version, reader.config.decimal, reader.console
+    version, console = current.version, reader.console
     drift = Drift(version)
     for each in periods:
         each.add_to(drift)
-    figures = drift.report(console, with_leaks=False)
+    figures = drift.report(console, with_leaks=False) if periods else {}
     prepared, last = prepare(version, reader, rows, _today(version, periods, reader.config))
+    learned, rivals = {}, {}
+    for key, scorer in current.by_label.items():
+        learned[key], rivals[key] = _learn_label(scorer, reader, rows, periods, prepared, last)
+    candidate = (first := next(iter(learned.values()))).version
+    if prepared.schema.labels:
+        checkpoint = f"checkpoints/model.ckpt-update{prepared.folder.name}"
+        versions = {key: own.version for key, own in learned.items()}
+        candidate = joined_labels(versions, prepared.schema, checkpoint)
+    faults = [fault for each in periods for fault in each.faults]
+    changes = [f'column "{name}" has changed: {how}.' for name, how in drift.changes().items()]
+    ids = id_changes(version.model.schema, prepared.schema)
+    return Candidate(
+        candidate,
+        Update(
+            rows=whole_if_near(sum(each.weight for each in periods)),
+            new_ids=ids.new,
+            expired_ids=ids.expired,
+            progressive_ne=first.progressive_ne,
+        ),
+        gate.judge(current.by_label, rivals, faults, reader.config),
+        figures,
+        [*faults, *changes, _NO_OTHER_CAUSE][0],
+    )
 
-    earlier: EncodedBatch | None
-    if rows.earlier:
-        before = gate.scored(current, rows.earlier, decimal)
-        earlier = gate.encoded(prepared.schema, rows.earlier, decimal)
+
+def _learn_label(
+    current: Scorer,
+    reader: Reader,
+    rows: Division,
+    periods: Sequence[Inspection],
+    prepared: Prepared,
+    last: Records | None,
+) -> tuple[Learned, dict[str, gate.Rivals]]:
+    """Return one label's candidate with its output fitted, and the rows to judge it on."""
+    version, decimal, console = current.version, reader.config.decimal, reader.console
+    label, earlier = current.schema.label, None
+    if rows.earlier and (before := gate.scored(current, rows.earlier, decimal)):
+        schema = prepared.schema.of_label(label) if label else prepared.schema
+        earlier = gate.encoded(schema, rows.earlier, decimal)
     elif earlier := _stored_encoded(version, reader):
         before = earlier | current.score(earlier)
     learned = learn(current, prepared, last, earlier, seed_of(version), console)
@@ -67,24 +104,11 @@ def make_candidate(
         return scores | {"logit": served_logits(scores, output, shift)}
 
     rivals = {"earlier": gate.Rivals(before, served(learned.earlier))} if learned.earlier else {}
-    if rows.to_judge_on:
-        old, new = (gate.scored(each, rows.to_judge_on, decimal) for each in (current, scorer))
+    if rows.to_judge_on and (old := gate.scored(current, rows.to_judge_on, decimal)):
+        new = gate.scored(scorer, rows.to_judge_on, decimal)
         rivals["new" if rows.fresh else "valid"] = gate.Rivals(old, served(new))
-    faults = [fault for each in periods for fault in each.faults]
-    changes = [f'column "{name}" has changed: {how}.' for name, how in drift.changes().items()]
-    ids = id_changes(version.model.schema, prepared.schema)
-    return Candidate(
-        dataclasses.replace(learned.version, model=scorer.model.with_settings(output=output)),
-        Update(
-            rows=whole_if_near(sum(each.period.weight for each in periods)),
-            new_ids=ids.new,
-            expired_ids=ids.expired,
-            progressive_ne=learned.progressive_ne,
-        ),
-        gate.judge(current, rivals, faults, reader.config),
-        figures,
-        [*faults, *changes, _NO_OTHER_CAUSE][0],
-    )
+    model = scorer.model.with_settings(output=output)
+    return learned._replace(version=dataclasses.replace(learned.version, model=model)), rivals
 
 
 def _today(current: Version, periods: Sequence[Inspection], config: Config) -> float:
@@ -121,15 +145,17 @@ def _fitted_output(
     version, config = candidate.version, candidate.version.run.state.config
     if has_valid and config.calibrate:
         return with_fitted_output(version, version.data, console).model.settings.output
-    newest = max(each.period.day or 0 for each in periods)
+    key = label.key if (label := candidate.schema.label) else ""
+    newest = max((each.period.day or 0 for each in periods), default=0)
     before, after = [], []
     for each in periods:
         age = 0 if each.period.day is None else newest - each.period.day
-        if (say := 0.5 ** (age / _HALF_LIFE)) > 0.01:
-            weights = (
-                each.scored["weights"] * say * each.period.weight / each.scored["weights"].sum()
-            )
-            before.append(each.scored | {"weights": weights})
+        period, rows = each.period.of_label(key), each.by_label[key]
+        if period and (say := 0.5 ** (age / _HALF_LIFE)) > 0.01:
+            weights = rows["weights"] * say * period.weight / rows["weights"].sum()
+            before.append(rows | {"weights": weights})
             after.append(gate.scored(candidate, each.sample, decimal) | {"weights": weights})
+    if not before:
+        return version.model.settings.output
     output = refitted(version, EncodedBatch.joined(before))
     return at_level_of(EncodedBatch.joined(after), output, version.model.settings)

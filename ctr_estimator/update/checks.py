@@ -18,6 +18,7 @@ import numpy as np
 from ctr_estimator.config import Checking
 from ctr_estimator.update.click_rates import Tolerance, expected_rates, is_off, outcomes
 from feature_builder.batch import EncodedBatch
+from feature_builder.labels import Label
 from input_fn.ledger import Period, with_period
 
 STANDARD_ERRORS = 3
@@ -27,7 +28,11 @@ _FALSE_ALARMS = 0.005  # the chance of one among all the periods of an update, f
 
 # Yields, for each column, the rows whose values in it are known. A new ad may draw most of the
 # clicks, and leave those rows as they always were.
-KnownRows = Callable[[], Iterable[EncodedBatch]]
+KnownRows = Callable[[EncodedBatch], Iterable[EncodedBatch]]
+
+
+def no_known_rows(rows: EncodedBatch) -> Iterable[EncodedBatch]:
+    return ()
 
 
 class Checks:
@@ -57,7 +62,8 @@ class Checks:
         if not (self._limits.gate_signal and (is_flipped or is_random)):
             return
         if not any(
-            own > max(least, 0.5 + STANDARD_ERRORS * error) for own, error in map(auc_of, known())
+            own > max(least, 0.5 + STANDARD_ERRORS * error)
+            for own, error in map(auc_of, known(rows))
         ):
             yield (
                 f"the current version has an AUC of {auc:.2f} on the new rows, against {usual:.2f} "
@@ -85,7 +91,7 @@ class Checks:
         if not all(is_off(rows, rate, tolerance) for rate in expected):
             return
         ratio = _mean(rows, "labels") / predicted
-        for own in known():
+        for own in known(rows):
             rate = _mean(own, "probability")
             differs = is_off(own, ratio * rate, replace(tolerance, factor=1))
             if differs and not is_off(own, rate, replace(tolerance, errors=0)):
@@ -94,14 +100,63 @@ class Checks:
         yield f"the new rows have {ratio:.2g} times the clicks expected, so {cause}."
 
 
+class LabelChecks:
+    """The checks of a period, for each label. Mappings are by its key, or by "" for a plain one."""
+
+    def __init__(
+        self,
+        labels: Sequence[Label],
+        accepted: Sequence[Period],
+        limits: Checking,
+        periods: int,
+        first_aucs: Mapping[str, float],
+    ) -> None:
+        self._labels: dict[str, Label | None] = {label.key: label for label in labels} or {"": None}
+        self._whole, self._each = Checks(accepted, limits, periods, 0.5), {}
+        for key in self._labels:
+            own = [period for each in accepted if (period := each.of_label(key))]
+            times = periods * len(self._labels)
+            self._each[key] = Checks(own, limits, times, first_aucs.get(key, 0.5))
+        self.empty_columns = self._whole.empty_columns
+
+    def accept(self, period: Period) -> None:
+        self._whole.accept(period)
+        for key, checks in self._each.items():
+            if own := period.of_label(key):
+                checks.accept(own)
+
+    def label_faults(self, scored: Mapping[str, EncodedBatch], known: KnownRows) -> Iterator[str]:
+        for key, rows in scored.items():
+            for fault in self._each[key].label_faults(rows, known) if rows else ():
+                yield of_label(self._labels[key], fault)
+
+    def rate_faults(
+        self, scored: Mapping[str, EncodedBatch], day: int | None, known: KnownRows
+    ) -> Iterator[str]:
+        for key, rows in scored.items():
+            for fault in self._each[key].rate_faults(rows, day, known) if rows else ():
+                yield of_label(self._labels[key], fault)
+
+
+def of_label(label: Label | None, fault: str) -> str:
+    return f'for the label "{label.name}", {fault}' if label else fault
+
+
 def period_of(
-    sample: EncodedBatch, rows: int, day: int | None, missing: dict[str, float]
+    whole: EncodedBatch,
+    by_label: Mapping[str, EncodedBatch],
+    fraction: float,
+    day: int | None,
+    missing: dict[str, float],
 ) -> Period:
-    """Describe a period of so many `rows` by a sample of them."""
-    weights = sample["weights"] * rows / sample.size
-    auc = auc_of(sample)[0] if min(outcomes(sample)) >= 10 * _SURE_OF_ONE else None
-    clicks = weights @ sample["labels"]
-    return Period(day=day, weight=weights.sum(), clicks=clicks, auc=auc, missing=missing)
+    """Describe a period by a sample, which is this `fraction` of its rows."""
+    weights = whole["weights"] / fraction
+    auc = auc_of(whole)[0] if min(outcomes(whole)) >= 10 * _SURE_OF_ONE else None
+    clicks = weights @ whole["labels"]
+    labels = {k: period_of(own, {}, fraction, day, {}) for k, own in by_label.items() if k and own}
+    return Period(
+        day=day, weight=weights.sum(), clicks=clicks, auc=auc, missing=missing, labels=labels
+    )
 
 
 def auc_of(rows: EncodedBatch) -> tuple[float, float]:

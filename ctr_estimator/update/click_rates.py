@@ -48,6 +48,7 @@ def is_off(rows: EncodedBatch, rate: float, tolerance: Tolerance) -> bool:
     labels, weights = rows["labels"].astype(float), rows["weights"].astype(float)
     observed = weights @ labels / weights.sum()
     events = weights.sum() ** 2 / (weights @ _weight_of_an_event(labels, weights))
+    events = min(events, weights.sum()) if weights.max() == 1 else events  # as with late labels
     # On this scale a rate's standard error is the same at any rate, and holds for few clicks too.
     gap = 2 * abs(math.asin(math.sqrt(observed)) - math.asin(math.sqrt(min(rate, 1))))
     is_far = not rate / tolerance.factor <= observed <= rate * tolerance.factor

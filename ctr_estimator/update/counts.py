@@ -31,18 +31,20 @@ class Counts:
         self.ledger.save(folder, COUNTED)
         self.table.save(folder / SERVED)
 
-    def with_periods(self, new: NewRows, periods: Sequence[NewPeriod], scratch: Path) -> "Counts":
+    def with_periods(self, new: NewRows, periods: Sequence[NewPeriod], reader: Reader) -> "Counts":
         """Count the rows that an update is about to learn, but for those that a refresh has."""
         own = NewRows(self.ledger.copied(), new.stamps, [file.unmarked() for file in new.files])
         own.match(new.replaced)
-        accepted, rows = {id(file) for period in periods for file in period.files}, StoredRows()
+        own.know_labels_until(new.known_until, reader)
+        accepted, rows = {id(file) for period in periods for file in period.files}, own.restated
+        own.mark_restated_learned()
         for theirs, file in zip(new.files, own.files, strict=True):
             if id(theirs) in accepted:  # even if a refresh has refused them
                 file.set_aside = [(part, mask & ~theirs.is_new) for part, mask in file.set_aside]
                 rows += file.rows.where(theirs.is_new & ~file.is_learned)
-                file.is_learned |= theirs.is_new
+                file.mark_learned(theirs.is_new, new.known_until)
         own.ledger.updates += 1
-        table = counted(self.table, rows.read(), scratch) if rows else self.table
+        table = counted(self.table, rows.read(), reader.scratch) if rows else self.table
         return Counts(table, own.ledger_now())
 
 

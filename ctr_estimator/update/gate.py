@@ -19,7 +19,7 @@ from ctr_estimator.scoring.drift import Drift
 from ctr_estimator.scoring.evaluate import plain_metrics
 from ctr_estimator.scoring.losses import log_losses, mean_and_error
 from ctr_estimator.scoring.scorer import Scorer
-from ctr_estimator.update.checks import STANDARD_ERRORS
+from ctr_estimator.update.checks import STANDARD_ERRORS, of_label
 from ctr_estimator.update.click_rates import outcomes
 from feature_builder.batch import EncodedBatch
 from feature_builder.layout import Layout
@@ -27,6 +27,7 @@ from feature_builder.parsing.numbers import Decimal
 from feature_builder.schema import Schema
 from input_fn.block_encoder import Encoder
 from input_fn.block_parser import Notes
+from input_fn.labels.arrays import label_arrays
 from input_fn.stored_rows import StoredRows
 
 ROW_NAMES = {
@@ -47,10 +48,29 @@ class Rivals(NamedTuple):
 
 
 def judge(
-    scorer: Scorer, held_out: Mapping[str, Rivals], faults: list[str], limits: Publishing
+    scorers: Mapping[str, Scorer],
+    held_out: Mapping[str, Mapping[str, Rivals]],
+    faults: list[str],
+    limits: Publishing,
 ) -> Verdict:
-    """`faults` are those of the new log itself. NE has the base rate of the `scorer`."""
-    compared, reasons = {}, list(faults)
+    """Each label must pass. Both mappings are by its key, and NE has its scorer's base rate.
+
+    `faults` are those of the new log itself.
+    """
+    compared, reasons = dict[str, Comparison](), list(faults)
+    for key, scorer in scorers.items():
+        own, label = _judge_label(scorer, held_out[key], limits), scorer.schema.label
+        reasons += [of_label(label, reason) for reason in own.reasons]
+        for rows, both in own.compared.items():
+            first = compared.setdefault(rows, both.model_copy(deep=True))
+            if label and len(scorers) > 1:
+                first.current.setdefault("labels", {})[label.name] = both.current
+                first.candidate.setdefault("labels", {})[label.name] = both.candidate
+    return Verdict(passed=not reasons, reasons=reasons, compared=compared)
+
+
+def _judge_label(scorer: Scorer, held_out: Mapping[str, Rivals], limits: Publishing) -> Verdict:
+    compared, reasons = {}, []
     for name, rivals in held_out.items():
         current, candidate = (_metrics(scorer, rows) for rows in rivals)
         compared[name] = both = Comparison(current=current, candidate=candidate)
@@ -67,21 +87,26 @@ def judge(
 def scored(
     scorer: Scorer, rows: StoredRows, decimal: Decimal | None, drift: Drift | None = None
 ) -> EncodedBatch:
-    """Return the rows encoded and scored. What reading them changes is told of elsewhere."""
+    """Return the rows encoded and scored. What reading them changes is told of elsewhere.
+
+    It is empty if none has the label that the scorer's needs.
+    """
     batches = scorer.batches(HeldOut("the new rows", rows.read, decimal), drift)
-    found = EncodedBatch.joined(without_groups(each) for each in scorer.scored(batches))
+    parts = [without_groups(each) for each in scorer.scored(batches)]
     scorer.notes.drain()
-    return found
+    return EncodedBatch.joined(parts or [{}])
 
 
 def encoded(schema: Schema, rows: StoredRows, decimal: Decimal | None) -> EncodedBatch:
     """Return the rows for a model that has yet to be made."""
     encoder, values = Encoder.of_rows(schema, Notes()), schema.constant_values()
-    return EncodedBatch.joined(
-        own.with_values(values) | {"labels": batch.labels[run], "weights": batch.weights[run]}
-        for batch in rows.read()
-        for run, own in encoder.run(batch, decimal)
-    )
+    parts = []
+    for batch in rows.read():
+        targets = schema.labelled(label_arrays(batch, schema.labels, batch.weights))
+        parts += [
+            own.with_values(values) | targets.taken(run) for run, own in encoder.run(batch, decimal)
+        ]
+    return EncodedBatch.joined(parts).with_weight()
 
 
 def without_groups(rows: EncodedBatch) -> EncodedBatch:
@@ -95,7 +120,7 @@ def most_rows(layout: Layout) -> int:
 
 
 def _metrics(scorer: Scorer, rows: EncodedBatch) -> Metrics:
-    return plain_metrics(scorer.metrics_of_logits([rows]))
+    return plain_metrics(scorer.meter.over([rows]))
 
 
 def _at_own_level(rows: EncodedBatch) -> EncodedBatch:

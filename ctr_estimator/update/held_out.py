@@ -13,6 +13,7 @@ from ctr_estimator.update.counts import with_counters
 from ctr_estimator.update.gate import most_rows
 from ctr_estimator.update.new_rows import NewPeriod
 from ctr_estimator.update.reading import Reader
+from ctr_estimator.update.restated import stand_ins
 from feature_builder.sampling import uniform
 from input_fn.enrich.table import Table
 from input_fn.ledger.hashes import OUTCOME_BITS, identities_of
@@ -60,14 +61,20 @@ def divide(
     periods: Sequence[NewPeriod],
     valid: Validation | None,
     owes: bool,
+    restated: StoredRows,
 ) -> Division:
     """The version `owes` its held-out rows if they are of the log, and not of a --valid."""
     new = StoredRows.joined(period.rows for period in periods)
-    new, table = with_counters(current.learned_counts, new, reader, seed_of(current))
+    both, table = with_counters(current.learned_counts, new + restated, reader, seed_of(current))
+    is_new = np.arange(len(both)) < len(new)
+    new, restated = both.where(is_new), both.where(~is_new)
     if valid:
         given = valid.rows, valid.unlearned
         valid = Validation(*(with_counters(table, rows, reader)[0] for rows in given))
     held, most = held_out_rows(current.prepared), most_rows(current.model.layout)
+    first = restated + stand_ins(restated, new or held, reader)
+    if not new:  # so the held-out rows stay such, and judge the next candidate too
+        return Division(first, _NONE, _NONE, valid, table, held.sample(most), spare=held)
     if owes:  # they are older, so not many may come last
         most = min(most, max(len(new) // 10, _FEWEST_EARLIER))
     is_earlier = held.is_in_sample(most)
@@ -83,7 +90,7 @@ def divide(
         if not new:  # nothing would be learned before they are judged on
             new, last, earlier = last, _NONE, spare
     is_fresh = _is_held_out(new, valid, seed_of(current))
-    first, fresh = backlog + new.where(~is_fresh), new.where(is_fresh)
+    first, fresh = backlog + new.where(~is_fresh) + first, new.where(is_fresh)
     return Division(first, fresh, uncounted, valid, table, earlier, last, spare)
 
 

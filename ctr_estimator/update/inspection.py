@@ -1,6 +1,5 @@
 """Look at each new period through the current version, and put it to the gate's checks."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from ctr_estimator.config import Config
 from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.drift import Drift
 from ctr_estimator.scoring.scorer import Scorer
-from ctr_estimator.update.checks import Checks, period_of
+from ctr_estimator.update.checks import LabelChecks, period_of
 from ctr_estimator.update.counts import with_counters
 from ctr_estimator.update.gate import scored
 from ctr_estimator.update.new_rows import NewPeriod
@@ -30,8 +29,10 @@ _ROWS_TO_SWAP, _BLOCKS_TO_SWAP = 4000, 8
 class Inspection:
     sample: StoredRows
     scored: EncodedBatch  # the sample, with the current version's scores
+    by_label: dict[str, EncodedBatch]  # the same, as each of `Scorer.by_label` learns and scores it
     period: Period
     faults: list[str]
+    weight: float  # of all the period's rows, as the log has them
 
     def add_to(self, drift: Drift) -> None:
         """The first raw rows go with them, to take examples from."""
@@ -47,8 +48,11 @@ class Inspector:
     ) -> None:
         """It will be shown so many `periods`."""
         self._current, self._decimal, self.version = current, config.decimal, current.version
-        self._most_rows = max(_MOST_CELLS // current.model.layout.entries // periods, _FEWEST_ROWS)
-        self.checks = Checks(accepted, config, periods, _own_auc(current.version))
+        self._most_rows = max(
+            _MOST_CELLS // current.model.layout.entries // max(periods, 1), _FEWEST_ROWS
+        )
+        aucs = {key: _own_auc(own.version) for key, own in current.by_label.items()}
+        self.checks = LabelChecks(current.schema.labels, accepted, config, max(periods, 1), aucs)
 
     def inspect(self, rows: StoredRows, day: int | None) -> Inspection:
         sample, drift = rows.sample(self._most_rows), Drift(self._current.version)
@@ -57,14 +61,21 @@ class Inspector:
             {column: figures[key] for column, figures in drift.figures().items()}
             for key in ("missing", "expected_missing")
         )
-        known = functools.partial(self._rows_with_known_values, own)
+        by_label = self.scored_by_label(sample) if self._current.schema.labels else {"": own}
+        known = self._rows_with_known_values
         swapped = self._swapped_columns(sample) if drift.changes() else []
         faults = [
-            *self.checks.label_faults(own, known),
+            *self.checks.label_faults(by_label, known),
             *(swapped or self.checks.empty_columns(missing, in_training, own.size)),
         ]
-        faults = faults or [*self.checks.rate_faults(own, day, known)]
-        return Inspection(sample, own, period_of(own, len(rows), day, missing), faults)
+        faults = faults or [*self.checks.rate_faults(by_label, day, known)]
+        is_late = any(label.delay for label in self._current.schema.labels)
+        period = period_of(own, by_label, own.size / len(rows), day, missing)
+        weight = sum(batch.weights.sum() for batch in rows.read()) if is_late else period.weight
+        return Inspection(sample, own, by_label, period, faults, weight)
+
+    def scored_by_label(self, rows: StoredRows) -> dict[str, EncodedBatch]:
+        return {k: scored(own, rows, self._decimal) for k, own in self._current.by_label.items()}
 
     def _rows_with_known_values(self, rows: EncodedBatch) -> Iterator[EncodedBatch]:
         schema, ids = self._current.schema, Ragged.of(rows["ids"])
@@ -114,6 +125,10 @@ def _own_auc(version: Version) -> float:
     record, rate = version.record, version.model.layout.click_rate
     compared = record.gate.compared.values() if record.gate else ()
     known = [own for own in (record.valid, *(both.candidate for both in compared)) if own]
+    if label := version.model.schema.label:
+        # Its model is judged on other rows than the recorded ones, unless it is of a plain kind.
+        is_plain = not (label.given or label.effects)
+        known = [own.get("labels", {}).get(label.name, own) for own in known if is_plain]
     if not (known := [own for own in known if own["auc"]]):
         return 0.5
     most = max(known, key=lambda own: own["rows"] or 0)

@@ -19,10 +19,12 @@ from ctr_estimator.update.inspection import Inspection, Inspector, inspect_perio
 from ctr_estimator.update.new_rows import NewPeriod, NewRows
 from ctr_estimator.update.outcome import Attempt, Outcome, Refusal
 from ctr_estimator.update.reading import Reader
+from ctr_estimator.update.restated import count_late_labels
 from feature_builder.errors import InputError
 from input_fn.enrich.table import LEARNED
 from input_fn.ledger import with_period
 from input_fn.ledger.recording import held_out_rows, store_held_out
+from input_fn.stored_rows import StoredRows
 
 _Inspected = Sequence[tuple[NewPeriod, Inspection]]
 
@@ -46,17 +48,21 @@ class Learner:
     def learn(self, periods: Sequence[NewPeriod]) -> None:
         ledger, inspected = self.new.ledger, self._inspect(periods)
         good = [(period, found) for period, found in inspected if self.force or not found.faults]
-        if not good:  # this candidate only shows what the refused rows would have done
+        if (
+            inspected and not good
+        ):  # this candidate only shows what the refused rows would have done
             with contextlib.suppress(InputError):
-                self._attempt(inspected)
+                self._attempt(inspected, with_restated=False)
         for period, found in inspected:
             if found.faults and not self.force:
                 self._set_aside(period, found.faults[0], since=ledger.updates + bool(good))
         if good and (cause := self._attempt(good)):
-            if len(good) == 1 and not ledger.holds_out_the_latest:
+            if len(good) == 1 and not (ledger.holds_out_the_latest or self.new.restated):
                 self._set_aside(good[0][0], cause, since=ledger.updates)
             else:
                 self._learn_one_at_a_time([period for period, _ in good])
+        if self.new.restated and (cause := self._attempt([])):
+            self.outcome.refusals.append(Refusal("the late labels", len(self.new.restated), cause))
 
     def learn_held_out(self) -> None:
         """Learn the latest rows of `train`, which it held out, on a night with nothing new."""
@@ -77,7 +83,8 @@ class Learner:
         ledger = self.new.ledger
         for period in periods:
             leaves_those_out = ledger.holds_out_the_latest
-            if cause := self._attempt(self._inspect([period]), owes=not leaves_those_out):
+            inspected = self._inspect([period])
+            if cause := self._attempt(inspected, owes=not leaves_those_out, with_restated=False):
                 self._set_aside(period, cause, since=ledger.updates)
             elif leaves_those_out:
                 self.reader.console.warn(
@@ -92,10 +99,13 @@ class Learner:
         found = inspect_periods(self._inspector(len(periods)), periods, self.reader)
         return list(zip(periods, found, strict=True))
 
-    def _attempt(self, inspected: _Inspected, owes: bool = True) -> str | None:
+    def _attempt(
+        self, inspected: _Inspected, owes: bool = True, with_restated: bool = True
+    ) -> str | None:
         """Publish a candidate that has learned these periods, or return why not."""
         periods, owes = [period for period, _ in inspected], owes and self.new.ledger.owes_held_out
-        rows = divide(self.current.version, self.reader, periods, self.valid, owes)
+        restated = self.new.restated if with_restated else StoredRows()
+        rows = divide(self.current.version, self.reader, periods, self.valid, owes, restated)
         files = dict.fromkeys(address for period in periods for address in period.addresses)
         try:
             candidate = self._candidate(rows, [found for _, found in inspected], list(files))
@@ -103,6 +113,9 @@ class Learner:
             return "learning them made the loss infinite. Look for huge values or weights."
         if not (candidate.verdict.passed or self.force):
             return candidate.cause
+        if restated:
+            self.outcome.attempts[-1].details["late_labels"] = count_late_labels(restated)
+            self.new.mark_restated_learned()
         self._publish(candidate, rows, inspected)
         return None
 
@@ -120,7 +133,7 @@ class Learner:
         run, console, parent = self.reader.run, self.reader.console, self.current.version.record
         console.warn_each(f"published by --force, though {x}" for x in candidate.verdict.reasons)
         self._save_what_was_learned(candidate.version, rows, inspected)
-        version = with_missing_shifts(candidate.version, candidate.version.data)
+        version = with_missing_shifts(candidate.version)
         version.data.drop_training_rows()
         run.close_prepared_folder(version.prepared)
         if keep := self.reader.overrides.get("keep_versions"):
@@ -148,19 +161,22 @@ class Learner:
     ) -> None:
         """Put the counters' tables, the ledger and the held-out rows in the version's folder."""
         folder, ledger, current = version.prepared, self.new.ledger, self.current
+        self.reader.sides.save(folder)
+        self.reader.has_newer_tables = False
         if rows.table:
             rows.table.save(folder / LEARNED)
             served = Counts.of(version.run, current.version.record, current.schema)
             periods = [period for period, _ in inspected]
-            served.with_periods(self.new, periods, self.reader.scratch).save(folder)
+            served.with_periods(self.new, periods, self.reader).save(folder)
         for period, found in inspected:
-            period.mark_learned()
+            period.mark_learned(self.new.known_until)
             accepted = found.period.model_copy(update={"was_forced": bool(found.faults)})
             ledger.periods = with_period(ledger.periods, accepted)
         ledger.updates += 1
-        ledger.owes_held_out, ledger.holds_out_the_latest = bool(rows.fresh), False
+        if rows.uncounted:  # or else only late labels were learned, and no row that it held out
+            ledger.owes_held_out, ledger.holds_out_the_latest = bool(rows.fresh), False
         self.new.ledger_now().save(folder)
-        store_held_out(folder, rows.to_judge_on or rows.spare)
+        store_held_out(folder, (rows.uncounted and rows.to_judge_on) or rows.spare)
 
     def _set_aside(self, period: NewPeriod, cause: str, since: int) -> None:
         self.outcome.refusals.append(Refusal.of(period, cause))

@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from scipy.special import expit
 
 from ctr_estimator.ensemble.blend import balancing_shift
-from ctr_estimator.ensemble.checkpoint import merge_checkpoints
+from ctr_estimator.ensemble.joining import joined_members
 from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.scorer import EvalGraph, Scorer
 from ctr_estimator.system.console import Console
@@ -48,6 +48,23 @@ def learn(
 
     Each batch is scored before it is learned. The rows are shuffled, so that this is fair.
     """
+    if not (label := scorer.schema.label):
+        return _learn_all(scorer, prepared, last, earlier, seed, console)
+    with scorer.version.run.scratch() as folder:
+        own = prepared.of_label(label).copied(folder)
+        last = last and last.model_copy(update={"label": label.key}).copied(folder / "last")
+        learned = _learn_all(scorer, own, last, earlier, seed, console)
+    return learned._replace(version=dataclasses.replace(learned.version, prepared=prepared.folder))
+
+
+def _learn_all(
+    scorer: Scorer,
+    prepared: Prepared,
+    last: Records | None,
+    earlier: EncodedBatch | None,
+    seed: int,
+    console: Console,
+) -> Learned:
     current = scorer.version
     if not current.members:
         return _learn_one(scorer, prepared, last, earlier, seed, console)
@@ -55,16 +72,12 @@ def learn(
         name: _learn_one(Scorer(member), prepared, last, earlier, seed, console)
         for name, member in current.members.items()
     }
-    merged = f"checkpoints/model.ckpt-update{prepared.folder.name}"
-    checkpoints = {name: own.version.checkpoint for name, own in learned.items()}
-    merge_checkpoints(current.run, checkpoints, merged)
-    members = {name: own.version.model.settings for name, own in learned.items()}
-    model = dataclasses.replace(current.model, schema=prepared.schema).with_settings(
-        members=members
-    )
+    checkpoint = f"checkpoints/model.ckpt-update{prepared.folder.name}-{current.member}blend"
+    version = joined_members({name: own.version for name, own in learned.items()}, checkpoint)
+    model = version.model.with_settings(output=current.model.settings.output)
     logits = {name: own.earlier["learned"] for name, own in learned.items() if own.earlier}
     return Learned(
-        Version(current.run, model, current.run.path / merged, prepared.folder),
+        dataclasses.replace(version, model=model),
         min(own.progressive_ne for own in learned.values()),
         earlier and earlier | logits,
     )
@@ -111,7 +124,7 @@ class _Hook(WarmStartHook):
     """Scores the `earlier` rows once it has learned so many `first_rows`."""
 
     first_rows: int
-    first_loss: float
+    first_loss = math.nan
     earlier: EncodedBatch | None
 
     def begin(self) -> None:
@@ -122,9 +135,17 @@ class _Hook(WarmStartHook):
         super().after_step(context, rows)
         if self.rows == self.first_rows:
             self.first_loss = self.loss / self.weight
-            if self._graph and self.earlier:
-                self._graph.session = context.session
-                self.earlier = self.earlier | self._graph.score(self.earlier)
+            self._score_earlier(context.session)
+
+    def after_create_session(self, session: tf.compat.v1.Session, coord: Any) -> None:
+        super().after_create_session(session, coord)
+        if not self.first_rows:  # as when no row has the label that this one needs
+            self._score_earlier(session)
+
+    def _score_earlier(self, session: tf.compat.v1.Session) -> None:
+        if self._graph and self.earlier:
+            self._graph.session = session
+            self.earlier = self.earlier | self._graph.score(self.earlier)
 
 
 def _new_id_offsets(current: Scorer, prepared: Prepared) -> dict[int, float]:
@@ -134,7 +155,7 @@ def _new_id_offsets(current: Scorer, prepared: Prepared) -> dict[int, float]:
     the bias and every other field would take its clicks for their own, and spoil the scores of
     other ads. So the weight of such an id starts where its rows say that it belongs.
     """
-    if not current.model.spec.has_weights:
+    if not (current.model.spec.has_weights and prepared.train.rows):
         return {}
     rows = random_rows(prepared.train.batches(), most_rows(prepared.schema.layout()))
     earlier, is_same = earlier_ids(current.schema, prepared.schema)

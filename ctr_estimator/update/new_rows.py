@@ -11,9 +11,11 @@ import numpy as np
 from ctr_estimator.data.fingerprints import is_one_of
 from ctr_estimator.system.console import Console
 from ctr_estimator.update.reading import FileRows, Reader
+from ctr_estimator.update.restated import restated_rows
 from feature_builder.errors import InputError
 from input_fn.files import LogFile, NoFiles, list_files
 from input_fn.files.stores import is_remote
+from input_fn.labels.delays import last_event
 from input_fn.ledger import RECENT, Ledger, Part
 from input_fn.ledger.files import key_of, stamp_of
 from input_fn.ledger.matching import match
@@ -52,9 +54,9 @@ class NewPeriod:
         for own in self.files:
             own.set_aside = []
 
-    def mark_learned(self) -> None:
+    def mark_learned(self, known_until: float | None) -> None:
         for own in self.files:
-            own.is_learned |= own.is_new
+            own.mark_learned(own.is_new, known_until)
 
     def set_aside(self, cause: str, since: int) -> None:
         for own in self.files:
@@ -70,6 +72,21 @@ class NewRows:
     periods: list[NewPeriod] = field(default_factory=list)  # the oldest first
     unreadable: dict[str, str] = field(default_factory=dict)  # by address, the reason
     replaced: Collection[str] = ()
+    known_until: float | None = None  # up to when the files hold their late labels
+    restated: StoredRows = field(default_factory=StoredRows)  # until `mark_restated_learned`
+
+    def know_labels_until(self, time: float | None, reader: Reader) -> None:
+        """Call it once the rows are matched. It does nothing unless labels are late."""
+        if time is not None:
+            for own in self.files:
+                own.rows = own.rows.with_labels_known_until(time)
+            self.known_until, self.restated = time, restated_rows(self.files, time, reader)
+
+    def mark_restated_learned(self) -> None:
+        for own in self.files if self.restated else ():
+            own.mark_learned(own.is_learned, self.known_until)
+            own.is_corrected[:] = False
+        self.restated = StoredRows()
 
     def match(self, replaced: Collection[str]) -> None:
         """Mark the rows that the ledger has. The `replaced` files have changed or gone."""
@@ -80,7 +97,7 @@ class NewRows:
     def ledger_now(self) -> Ledger:
         """A file is read again next time unless all of its rows are learned or set aside."""
         ledger = self.ledger.copied()
-        unsettled = {own.file for own in self.files if own.is_new.any()}
+        unsettled = {own.file for own in self.files if own.is_new.any() or self.restated}
         ledger.stamps |= {key: own for key, own in self.stamps.items() if key not in unsettled}
         ledger.parts += [part for own in self.files for part in own.parts()]
         for address, cause in self.unreadable.items():
@@ -93,6 +110,11 @@ class NewRows:
         ledger = self.ledger.copied()
         ledger.parts += [Part.of(own.file, own.day, own.hashes) for own in self.files]
         return unlearned_rows(ledger, others)
+
+
+def known_until_of(files: Sequence[FileRows]) -> float | None:
+    rows = StoredRows.joined(own.rows for own in files if own.has_late_labels)
+    return last_event(rows.read()) if rows else None
 
 
 def unlearned_rows(ledger: Ledger, files: Sequence[FileRows]) -> StoredRows:
@@ -144,7 +166,8 @@ def find_new_rows(
     periods = _periods(new.files, reader)
     if takes_back:
         _take_back(periods, ledger.updates if if_learned == "skip" else None)
-    if if_learned == "refuse":
+    new.know_labels_until(known_until_of(new.files), reader)
+    if if_learned == "refuse" and not new.restated:
         _refuse_copies(new.files)
     new.periods = [period for period in periods if period.addresses]
     for address in dict.fromkeys(own.address for own in new.files if own.is_too_old):

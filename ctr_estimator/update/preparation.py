@@ -27,17 +27,19 @@ def prepare(
     console, held_out = reader.console, rows.valid.rows if rows.valid else rows.fresh
     with console.progress("preparing") as advance:
         steps = Preparation(
-            _split(reader, rows.uncounted),
+            _split(reader, rows.uncounted or rows.first),
             current.run.new_prepared_folder(),
             counting_options(old, options),
-            config.negative_rate,
+            config.negative_rates.of_models,
             seed=seed_of(current),
             threads=current.model.settings.threads,
             on_rows=advance,
             earlier=current.profile,
         )
-        counts = steps.count().of_columns(old)
-        schema = grow_schema(old, counts, options, today, config.expire_after_days)
+        schema = old
+        if rows.uncounted:
+            counts = steps.count().of_columns(old)
+            schema = grow_schema(old, counts, options, today, config.expire_after_days)
         schema, last = schema.with_log_columns(reader.columns), None
         if len(rows.last):
             split, folder = _split(reader, rows.last), reader.scratch / f"last-{steps.folder.name}"
@@ -57,7 +59,11 @@ def prepare(
 
 
 def _split(reader: Reader, rows: StoredRows, held_out: StoredRows | None = None) -> Split:
-    return Split(reader.log_of(rows), reader.log_of(held_out) if held_out else None, fraction=0)
+    valid, rate = (
+        reader.log_of(held_out) if held_out else None,
+        reader.config.negative_rates.of_split,
+    )
+    return Split(reader.log_of(rows), valid, fraction=0, negative_rate=rate)
 
 
 def _totals(split: Split) -> Totals:

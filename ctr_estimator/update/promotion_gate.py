@@ -21,6 +21,7 @@ from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.scorer import Scorer
 from ctr_estimator.system.console import Console
 from ctr_estimator.update import gate
+from ctr_estimator.update.checks import no_known_rows
 from ctr_estimator.update.inspection import Inspector
 from feature_builder.errors import InputError
 from feature_builder.sampling import Sampler, uniform
@@ -56,11 +57,11 @@ def judge_promotion(
         theirs = unlearned_by_other(stored(log.usable_parts(other.notes)))
     else:
         theirs = stored(_held_out_by(other, live, console))
-    rivals, faults, is_settled = {}, list[str](), False
+    rivals, faults, is_settled = dict[str, dict[str, gate.Rivals]](), list[str](), False
     if theirs:
         usual = ledger_of(live.version.run, live.version.record).periods
-        scores = gate.scored(live, theirs, config.decimal)
-        faults += Inspector(live, usual, config, periods=1).checks.label_faults(scores, known=list)
+        inspector = Inspector(live, usual, config, periods=1)
+        faults += inspector.checks.label_faults(inspector.scored_by_label(theirs), no_known_rows)
         scorer, rows = _latest_that_has_not_learned(theirs, live, console)
         if rows:
             rivals["valid"] = _rivals(scorer, other, rows, config)
@@ -74,7 +75,9 @@ def judge_promotion(
             "there are no rows that both models can read and neither has learned. To compare "
             "them, pass a later log as --valid."
         )
-    return gate.judge(live, rivals, faults, config)
+    scorers = _by_label(live, other)[0]
+    by_label = {key: {n: own[key] for n, own in rivals.items() if key in own} for key in scorers}
+    return gate.judge(scorers, by_label, faults, config)
 
 
 def _held_out_by(holder: Scorer, reader: Scorer, console: Console) -> Iterator[RawBatch]:
@@ -119,7 +122,7 @@ def _on_equal_terms(batch: RawBatch, scorers: Sequence[Scorer]) -> RawBatch:
 
 
 def _can_read(scorer: Scorer, batch: RawBatch) -> bool:
-    names = [column.name for column in scorer.schema.columns]
+    names = [column.name for column in scorer.schema.input_columns]
     return batch.sparse or len(match_names(names, batch.columns)) == len(names)
 
 
@@ -176,5 +179,19 @@ def _identities(batches: Iterable[RawBatch], run: RunDir, version: Published) ->
     return identities_of(map(timed, batches), load_schema(folder), run.state.config.decimal)
 
 
-def _rivals(live: Scorer, other: Scorer, rows: StoredRows, config: Config) -> gate.Rivals:
-    return gate.Rivals(*(gate.scored(scorer, rows, config.decimal) for scorer in (live, other)))
+def _by_label(live: Scorer, other: Scorer) -> list[dict[str, Scorer]]:
+    """Models of different labels are compared on the first alone."""
+    kinds = [[(x.key, x.given) for x in each.schema.labels] for each in (live, other)]
+    return [each.by_label if kinds[0] == kinds[1] else {"": each} for each in (live, other)]
+
+
+def _rivals(
+    live: Scorer, other: Scorer, rows: StoredRows, config: Config
+) -> dict[str, gate.Rivals]:
+    ours, theirs = _by_label(live, other)
+    rivals = {}
+    for key in ours:
+        first, second = (gate.scored(each[key], rows, config.decimal) for each in (ours, theirs))
+        if first:  # with the same weights, though the two may differ on a label's delay
+            rivals[key] = gate.Rivals(first, first | {"logit": second["logit"]})
+    return rivals

@@ -11,6 +11,7 @@ import numpy as np
 
 from ctr_estimator.config import Reading
 from ctr_estimator.data import logs
+from ctr_estimator.data.joins import newer_tables
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.run.migrations.prepared import load_schema, stored_clock
 from ctr_estimator.system.console import Console
@@ -23,6 +24,7 @@ from input_fn.ledger.recording import columns_to_store
 from input_fn.lists import without_misaligned_rows
 from input_fn.log import Log
 from input_fn.manifest import Manifest
+from input_fn.side_table import SideTables
 from input_fn.source import FileRanges, RawBatch, Source
 from input_fn.stored_rows import StoredRows, append_rows
 
@@ -44,6 +46,7 @@ class Reader:
     overrides: dict[str, Any]  # the command's own options
     scratch: Path
     console: Console
+    force: bool = False  # whether to take a side table that has lost most of its keys
     on_rows: Callable[[int], None] = lambda rows: None
     skipped: int = 0  # bad rows
     files: list[LogFile] = field(default_factory=list)  # that it has read
@@ -52,7 +55,13 @@ class Reader:
     def __post_init__(self) -> None:
         folder, config = self.run.path / str(self.run.published().prepared), self.run.state.config
         self.schema, self.clock = load_schema(folder), stored_clock(folder, config)
-        self.config = config.replace(**{"skip_bad_rows": False, "decimal": None} | self.overrides)
+        self.config = logs.with_overrides(
+            config, {"skip_bad_rows": False, "decimal": None} | self.overrides
+        )
+        current = SideTables.load(self.run.path / self.run.published().table_folder, self.schema)
+        given = self.config.joins if "join" in self.overrides else {}
+        self.sides = newer_tables(current, given, self.force)
+        self.has_newer_tables = self.sides is not current
         self._has_light_weights = (
             Manifest.load(self.run.path / str(self.run.state.prepared)).weight_scale != 1
         )
@@ -68,10 +77,11 @@ class Reader:
         self.files.append(file)
         trained_on = self.run.state.data_format or "csv"
         format_name = self.overrides.get("format") or logs.later_format(file, trained_on)
-        declared = [] if is_alone else [column.name for column in self.schema.columns]
+        declared = [] if is_alone else [column.name for column in self.schema.input_columns]
         ranges = FileRanges([(file, format_name)], declared)
-        log = logs.open_held_out(self.config, ranges, self.console, self.clock)
+        log = logs.open_later_log(self.config, ranges, self.console, self.clock)
         log = log.with_full_weights() if self._has_light_weights else log
+        log = replace(log, side_tables=self.sides)
         return self._by_day(log.labelled(), file.address, log.weight_scale)
 
     def _by_day(
@@ -98,6 +108,7 @@ class Reader:
                 day,
                 np.concatenate(hashes[day]),
                 has_exact_times and day is not None,
+                any(label.delay for label in self.schema.labels),
                 address=address,
                 rows=StoredRows.joined(rows[day]),
             )

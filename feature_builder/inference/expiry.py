@@ -114,4 +114,5 @@ def _with_reset(schema: Schema, idle: ByLocalId, reset: ByLocalId) -> Schema:
     padded = {name: ages.idle_of(name, schema.field(name).size) for name in ages.idle}
     ages = dataclasses.replace(ages, idle=padded, generations=generations)
     forest = schema.forest and schema.forest.forgetting(reset)
-    return dataclasses.replace(schema, counts=counts, ages=ages, forest=forest)
+    forests = {key: own.forgetting(reset) for key, own in schema.forests.items()}
+    return dataclasses.replace(schema, counts=counts, ages=ages, forest=forest, forests=forests)

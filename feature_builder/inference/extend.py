@@ -113,7 +113,7 @@ def review_later_log(
 def without_trees(schema: Schema) -> Schema:
     """Drop the forest and its leaves. The other ids close up."""
     if not schema.forest:
-        return schema
+        return dataclasses.replace(schema, forests={})
     raw = [field for field in schema.fields if not field.is_leaf]
     counts = np.concatenate([schema.counts[field.ids] for field in raw])
     empty = dataclasses.replace(schema, fields=(), counts=np.zeros(0), forest=None)

@@ -25,7 +25,9 @@ def keyed_rows(nodes: Nodes, keys: Name, name: str, width: int, dtype: type) -> 
         values_int64s=[_OTHER],
         default_int64=_OTHER,
     )
-    rows = numpy_helper.from_array(np.full((1, width), np.nan, dtype), f"{name}.rows")
+    rows = numpy_helper.from_array(
+        np.full((1, width), "" if np.dtype(dtype) == object else np.nan, dtype), f"{name}.rows"
+    )
     nodes.constants.append(rows)
     return nodes.op("Gather", rows.name, places)
 

@@ -52,7 +52,9 @@ class TensorFlowOps:
 
     def keyed_rows(self, name: str, keys: tf.Tensor, width: int, dtype: tf.DType) -> tf.Tensor:
         if self._tables is None:
-            return tf.fill([tf.size(keys), width], tf.constant(np.nan, dtype))
+            return tf.fill(
+                [tf.size(keys), width], tf.constant("" if dtype == tf.string else np.nan, dtype)
+            )
         return keyed_tensorflow.keyed_rows(self._tables, name, keys, width, dtype)
 
     def bin(

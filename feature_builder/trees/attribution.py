@@ -1,4 +1,4 @@
-"""What LightGBM's own model, in a folder of prepared data, says of each field."""
+"""What LightGBM's own model says of each field."""
 
 from pathlib import Path
 
@@ -9,9 +9,9 @@ from feature_builder.errors import Damaged, stored
 from feature_builder.forest import Forest
 
 
-def split_gain(forest: Forest, folder: Path) -> list[dict]:
+def split_gain(forest: Forest, file: Path) -> list[dict]:
     """Return each field's fraction of the fall in loss over all splits, the largest first."""
-    gains = _by_field(forest, _booster(folder).feature_importance("gain"))
+    gains = _by_field(forest, _booster(file).feature_importance("gain"))
     total, ranked = sum(gains.values()) or 1, sorted(gains, key=lambda name: -gains[name])
     fractions = [gains[name] / total for name in ranked]
     return [
@@ -22,14 +22,14 @@ def split_gain(forest: Forest, folder: Path) -> list[dict]:
     ]
 
 
-def shap_fractions(forest: Forest, folder: Path, inputs: np.ndarray) -> dict[str, float]:
+def shap_fractions(forest: Forest, file: Path, inputs: np.ndarray) -> dict[str, float]:
     """Return each field's TreeSHAP value for one row [1, C], as a fraction of the row's margin."""
-    values = np.asarray(_booster(folder).predict(inputs, pred_contrib=True))[0]
+    values = np.asarray(_booster(file).predict(inputs, pred_contrib=True))[0]
     return _by_field(forest, values[:-1] / (values.sum() or 1))
 
 
-def _booster(folder: Path) -> lgb.Booster:
-    with stored(folder / "lightgbm.txt") as file:
+def _booster(file: Path) -> lgb.Booster:
+    with stored(file):
         text = file.read_text()
         if "end of parameters" not in text:  # LightGBM would read past the end
             raise Damaged(file)

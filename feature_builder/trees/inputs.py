@@ -25,10 +25,10 @@ _FEW_VALUES = 32  # LightGBM's own category splits overfit a field with more
 _MOST_CODES = 2000  # each costs the export a byte for every split on its field
 _BAG_COLUMNS = 256  # over all lists
 _FEWEST_BAG_COLUMNS = 8
-_FOLDS = 10
+_FOLDS = 5
 _PERIODS = 30
 _MOST_UNSEEN = 0.9
-_PRIOR_ROWS = (2, 6, 20, 60, 200, 600)  # a rate starts from one of these, at the log's own rate
+_PRIOR_ROWS = (2, 6, 20, 60, 200)  # a rate starts from one of these, at the log's own rate
 
 
 def plain_inputs(schema: Schema, train: np.ndarray, valid: np.ndarray) -> list[TreeInput]:
@@ -48,7 +48,7 @@ def plain_inputs(schema: Schema, train: np.ndarray, valid: np.ndarray) -> list[T
         inputs += [
             TreeInput(field.name, view, tables.get(view, np.zeros(0))) for view in field.tree_views
         ]
-    features = schema.counters.feature_names if schema.counters else []
+    features = schema.counters.features_for(schema.label) if schema.counters else []
     return inputs + [TreeInput(name, "counter", np.zeros(0)) for name in features]
 
 

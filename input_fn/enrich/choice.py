@@ -18,7 +18,7 @@ from scipy.special import logit
 
 from feature_builder.batch import FIRST_VALUE, EncodedBatch
 from feature_builder.bins import Histogram
-from feature_builder.counters import AGE, Counter, Counters
+from feature_builder.counters import AGE, Counters
 from feature_builder.deadline import NO_DEADLINE, Deadline
 from feature_builder.forest import TreeInput
 from feature_builder.sampling import uniform
@@ -76,11 +76,12 @@ class Trials:
     counters: Counters  # with none yet
     seed: int
     threads: int
+    label: str | None = None  # its key, if the model has `labels`
     deadline: Deadline = NO_DEADLINE  # after which no further key is tried
 
     def __post_init__(self) -> None:
         events = self.rows.events
-        self._labels = events["clicks"].to_numpy() / events["shows"].to_numpy()
+        self._labels = events["label"].to_numpy()
         self._train, self._valid = (events[use].to_numpy() for use in ("train", "valid"))
         self._features: dict[Key, np.ndarray] = {}
         # The trees get only some of the rows, though all of them are counted.
@@ -142,7 +143,7 @@ class Trials:
     def _choice(
         self, keys: Sequence[Key], fit: _Fit, most: int, keeps_every_key: bool = False
     ) -> Choice:
-        whole = [self.counters.with_every_statistic(key) for key in keys]
+        whole = [self.counters.with_every_statistic(key, self.label) for key in keys]
         names = [name for counter in whole for name in counter.feature_names]
         gains = dict(zip(names, fit.gains[-len(names) :], strict=True))
         # With no gain to go by, the longest rate is the likeliest to help.
@@ -156,7 +157,7 @@ class Trials:
         for counter in whole:
             named = zip(counter.feature_names, counter.statistics, strict=True)
             if own := tuple(statistic for name, statistic in named if name in ranked):
-                chosen.append(Counter(key=counter.key, statistics=own))
+                chosen.append(counter.model_copy(update={"statistics": own}))
         train, _ = self._parts(self._used_rows | {"features": self._of_keys(keys)})
         values = dict(zip([AGE, *names], train["features"].T.astype(float), strict=True))
         histograms = {
@@ -170,7 +171,7 @@ class Trials:
     def _of_key(self, key: Key) -> np.ndarray:
         """Return the age and every statistic, for the rows that are used."""
         if key not in self._features:
-            counter = self.counters.with_every_statistic(key)
+            counter = self.counters.with_every_statistic(key, self.label)
             tokens = {name: self.rows.tokens[name].combine_chunks() for name in key}
             events = self.rows.events.append_column("key", keys_of(counter, tokens))
             asking = events.take(self._used)

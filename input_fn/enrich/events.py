@@ -4,15 +4,18 @@ A row is two events. It *asks* what its key held at the last refresh, and it is 
 refreshes that follow. B rows, F features.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from feature_builder.counters import Counter, Counters
+from feature_builder.labels import Label
 from feature_builder.sampling import uniform
 from input_fn.enrich.sums import KeyedSums, Sums
 from input_fn.enrich.table import features
+from input_fn.labels.arrays import arrivals_since, label_arrays
 from input_fn.readers import match_names
 from input_fn.source import RawBatch
 
@@ -23,8 +26,13 @@ MOST_KEYS = 1_000_000  # of each counter
 _STALE, _BLIND = 0.2, 0.05
 
 
-def events_of(batch: RawBatch, counters: Counters, seed: int | None) -> pa.Table:
-    """Return each row's number, time, shows and clicks, its period, and the period that it asks.
+def events_of(
+    batch: RawBatch, counters: Counters, seed: int | None, labels: Sequence[Label] = ()
+) -> pa.Table:
+    """Return each row's number, time and amounts, its period, and the period that it asks.
+
+    The amounts are its weight in `rows`, and `shows` and `clicks` for each label. A late label is
+    an event of its own, which is only counted. `place` is that of an event's row in the batch.
 
     With a seed, the rows are to be learned from, and some of them ask an earlier period, or none.
     """
@@ -39,15 +47,53 @@ def events_of(batch: RawBatch, counters: Counters, seed: int | None) -> pa.Table
         delays = np.where(keys < _STALE, (keys / _STALE) ** 2, 0)
         moments = times - delays * (counters.oldest_age - counters.refresh)
         is_blind = is_blind | (keys > 1 - _BLIND)
+    weights = batch.weights.astype(float) * batch.is_new
     columns = {
+        "place": np.arange(batch.rows),
         "row": batch.row_numbers,
         "time": times,
-        "shows": batch.weights.astype(float),
-        "clicks": batch.weights.astype(float) * batch.labels,
-        "counted": pa.array(counters.periods(times), mask=batch.weights <= 0),
+        "rows": weights,
+        "counted": pa.array(counters.periods(times), mask=weights <= 0),
         "asks": pa.array(counters.periods(moments), mask=is_blind),
     }
-    return pa.table(columns)
+    events = pa.table(columns | _amounts(batch, weights, labels))
+    late = [_arrivals(events, batch, counters, labels, n) for n, x in enumerate(labels) if x.delay]
+    return pa.concat_tables([events, *late])
+
+
+def amount_names(label: str | None) -> tuple[str, str]:
+    """Return what the events call the shows and the clicks of the label with this key."""
+    return (f"shows_{label}", f"clicks_{label}") if label else ("shows", "clicks")
+
+
+def _amounts(batch: RawBatch, weights: np.ndarray, labels: Sequence[Label]) -> dict:
+    """A show counts as far as it could bring the label: after a click, and by its position."""
+    if not labels:
+        return {"shows": weights, "clicks": weights * batch.labels}
+    amounts, arrays = {}, label_arrays(batch, labels, weights)
+    is_late = {label.key: bool(label.delay) for label in labels}
+    for label in labels:
+        rows, (shows, clicks) = arrays.of_label(label.key), amount_names(label.key)
+        given = rows["given"] if label.given and not is_late[label.given] else 1
+        amounts[shows] = weights * given * np.exp(rows.get("offset", 0))
+        amounts[clicks] = weights * (0 if label.delay else rows["labels"])
+    return amounts
+
+
+def _arrivals(
+    events: pa.Table, batch: RawBatch, counters: Counters, labels: Sequence[Label], place: int
+) -> pa.Table:
+    arrivals = np.floor(arrivals_since(batch, place))
+    came = np.flatnonzero(np.isfinite(arrivals) & (batch.weights > 0))
+    columns = {name: np.zeros(len(came)) for name in events.column_names} | {
+        "place": came,
+        "row": batch.row_numbers[came],
+        "time": arrivals[came],
+        "counted": counters.periods(arrivals[came]),
+        "asks": pa.nulls(len(came), pa.int64()),
+        amount_names(labels[place].key)[1]: batch.weights[came].astype(float),
+    }
+    return pa.table(columns, schema=events.schema)
 
 
 def at_scale(batch: RawBatch, weight: str | None, scale: float) -> RawBatch:
@@ -69,11 +115,13 @@ class Sweep:
         Both tables have a `key` and a `period`. No row that an earlier call counted may be of a
         period that is asked here, or of a later one.
         """
-        amounts = (counted[name].to_numpy() for name in ("time", "shows", "clicks"))
-        rows = Sums.of_rows(self.counters.half_lives, *amounts)
+        names = ("time", "rows", *amount_names(self.counter.label))
+        times, weights, shows, clicks = (counted[name].to_numpy() for name in names)
+        rows = Sums.of_rows(self.counters.half_lives, times, shows, clicks)
+        all_rows = Sums.of_rows(self.counters.half_lives, times, weights, 0 * weights)
         both = pa.concat_tables(each.select(["key", "period"]) for each in (counted, asking))
         keys, periods = both["key"].combine_chunks(), both["period"].to_numpy()
-        self.total, total = self.total.swept(rows, pa.repeat("", len(keys)), periods)
+        self.total, total = self.total.swept(all_rows, pa.repeat("", len(keys)), periods)
         after, own = self.own.swept(rows, keys, periods)
         self.own = after.limited(MOST_KEYS)
         ages = asking["time"].to_numpy() - total.last

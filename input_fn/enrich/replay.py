@@ -7,6 +7,7 @@ row number. Memory holds the table, and a bounded run of events.
 
 import collections
 import functools
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,10 +18,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from feature_builder.counters import Counters
+from feature_builder.counters import Counter, Counters
 from feature_builder.schema import Schema
 from input_fn.counter_column import with_features
-from input_fn.enrich.events import Sweep, events_of
+from input_fn.enrich.events import Sweep, amount_names, events_of
 from input_fn.enrich.sums import KeyedSums
 from input_fn.enrich.table import Table, keys_of, tokens_of
 from input_fn.prepare.executor import OnRows, Stored, Task, Workers
@@ -33,7 +34,7 @@ _BLOCK = 1 << 17  # rows whose features share a file
 _TICK = 300  # seconds, to which the log's spread over time is known
 _MOST_LATE = 0.1  # of a log's rows, before it is taken to begin earlier than a table
 _DUCKDB = {"memory_limit": "300MB", "threads": "1"}
-_COLUMNS = "time, shows, clicks, row, key_{place} AS key"
+_COLUMNS = "time, rows, {amounts}, row, key_{place} AS key"
 # A row that arrives late is counted by the next refresh. A period is asked before it is counted.
 _COUNTED = (
     f"SELECT greatest(counted, {{first}}) AS period, true AS is_counted, {_COLUMNS} FROM events "
@@ -93,6 +94,7 @@ class Events:
     ticks: collections.Counter[int]  # the rows in each `_TICK`
     scratch: Path
     workers: Workers
+    latest: float = -np.inf  # the time that the log has reached. A later label has yet to arrive
 
     @classmethod
     def of(
@@ -107,12 +109,13 @@ class Events:
         workers = workers or Workers()
         write = functools.partial(_write_events, workers.store(schema, scratch), seed)
         events = cls([], collections.Counter(), scratch, workers)
-        for files, ticks in workers.map(write, partitions, scratch, on_rows):
-            events += cls(files, ticks, scratch, workers)
+        for files, ticks, latest in workers.map(write, partitions, scratch, on_rows):
+            events += cls(files, ticks, scratch, workers, latest)
         return events
 
     def __add__(self, more: "Events") -> "Events":
-        return replace(self, files=self.files + more.files, ticks=self.ticks + more.ticks)
+        files, ticks = self.files + more.files, self.ticks + more.ticks
+        return replace(self, files=files, ticks=ticks, latest=max(self.latest, more.latest))
 
     def follow(self, table: Table) -> bool:
         """Tell whether the log begins after the table's rows, but for a few that came late."""
@@ -128,14 +131,31 @@ class Events:
         counters, store = table.counters, self.workers.store
         first = int(counters.periods(np.array(table.time))) if table.dated is not None else -(2**62)
         end = min(self._end(counters.refresh), table.latest_believable_time)
-        sweep = _SweepOnDisk(self.files, query, first, end)
+        files, pending = self.files, None
+        if any(label.delay for label in table.schema.labels):
+            end = min(end, max(self.latest, table.time) + 1)
+            files, pending = self._with_pending(table.pending, end)
+        sweep = _SweepOnDisk(files, query, first, end)
         starts = [
             (place, store(Sweep(counters, counter, own, table.total), self.scratch))
             for place, (counter, own) in enumerate(zip(counters.each, table.each, strict=True))
         ]
         ends, folders = zip(*self.workers.map(sweep, starts, self.scratch), strict=True)
         totals, each = zip(*(end() for end in ends), strict=True)
-        return Replayed(Table(table.schema, totals[0], each), Features(counters, folders))
+        return Replayed(Table(table.schema, totals[0], each, pending), Features(counters, folders))
+
+    def _with_pending(
+        self, pending: pa.Table | None, end: float
+    ) -> tuple[list[str], pa.Table | None]:
+        """Add a table's pending labels to the files, and return those that are pending after."""
+        files = list(self.files)
+        if pending:
+            files.append(str(self.scratch / f"pending-{uuid.uuid4().hex}.parquet"))
+            pq.write_table(pending, files[-1])
+        is_pending = (pc.field("time") >= end) & (pc.field("rows") == 0)
+        is_pending &= pc.field("counted").is_valid()
+        later = [pq.read_table(file, filters=is_pending, partitioning=None) for file in files]
+        return files, pa.concat_tables(later) if later else None
 
     def _end(self, refresh: int) -> float:
         """Return the time from which rows are strays of a wrong clock, and are not counted.
@@ -153,23 +173,28 @@ class Events:
 
 def _write_events(
     stored: Stored[Schema], seed: int | None, partition: Partition, task: Task
-) -> tuple[list[str], collections.Counter[int]]:
+) -> tuple[list[str], collections.Counter[int], float]:
     schema, file, writer = stored(), str(task.folder / "events.parquet"), None
-    ticks = collections.Counter[int]()
+    ticks, latest = collections.Counter[int](), -np.inf
     assert schema.counters
     for batch in partition():
         if batch.rows and batch.times is not None:
-            events, tokens = events_of(batch, schema.counters, seed), tokens_of(batch, schema)
+            events = events_of(batch, schema.counters, seed, schema.labels)
+            tokens, rows = tokens_of(batch, schema), events["place"]
             for place, counter in enumerate(schema.counters.each):
-                events = events.append_column(f"key_{place}", keys_of(counter, tokens))
+                events = events.append_column(f"key_{place}", keys_of(counter, tokens).take(rows))
             writer = writer or pq.ParquetWriter(file, events.schema, use_dictionary=False)
             writer.write_table(events)
-            own, rows = np.unique(batch.times[batch.weights > 0] // _TICK, return_counts=True)
-            ticks.update(dict(zip(own.astype(int).tolist(), rows.tolist(), strict=True)))
+            # A restated row is as recent as the log that restates it.
+            until = batch.times if batch.known_until is None else batch.known_until
+            times = np.where(batch.is_new, batch.times, until)[batch.weights > 0]
+            own, counts = np.unique(times // _TICK, return_counts=True)
+            ticks.update(dict(zip(own.astype(int).tolist(), counts.tolist(), strict=True)))
+            latest = times.max(initial=latest)
         task.on_rows(batch.rows)
     if writer:
         writer.close()
-    return [file] if writer else [], ticks
+    return [file] if writer else [], ticks, latest
 
 
 @dataclass(frozen=True)
@@ -183,7 +208,7 @@ class _SweepOnDisk:
         self, start: tuple[int, Stored[Sweep]], task: Task
     ) -> tuple[Stored[tuple[KeyedSums, KeyedSums]], Path]:
         place, sweep = start[0], replace(start[1]())
-        for events in self._in_order(place, task.folder) if self.files else ():
+        for events in self._in_order(place, sweep.counter, task.folder) if self.files else ():
             asking = events.filter(pc.invert(events["is_counted"]))
             values = sweep.advance(events.filter(events["is_counted"]), asking)
             _file_by_block(asking["row"].to_numpy(), values, task.folder)
@@ -192,12 +217,13 @@ class _SweepOnDisk:
             _put_in_order(file, 1 + len(sweep.counter.statistics))
         return task.store((sweep.total, sweep.own)), task.folder
 
-    def _in_order(self, place: int, folder: Path) -> Iterator[pa.Table]:
+    def _in_order(self, place: int, counter: Counter, folder: Path) -> Iterator[pa.Table]:
         import duckdb  # slow to import
 
         with duckdb.connect(config={**_DUCKDB, "temp_directory": f"{folder}/sort"}) as database:
             database.read_parquet(self.files, hive_partitioning=False).create_view("events")
-            query = self.query.format(place=place, first=self.first, end=self.end)
+            amounts = ", ".join(amount_names(counter.label))
+            query = self.query.format(place=place, amounts=amounts, first=self.first, end=self.end)
             result = database.sql(f"{query} ORDER BY period, is_counted, row")
             for batch in result.to_arrow_reader(_EVENTS_AT_ONCE):
                 yield pa.Table.from_batches([batch])

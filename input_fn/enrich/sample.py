@@ -16,6 +16,7 @@ from feature_builder.sampling import Sampler, uniform
 from feature_builder.schema import Schema
 from input_fn.enrich.events import events_of
 from input_fn.enrich.table import tokens_of
+from input_fn.labels.arrays import label_arrays
 from input_fn.prepare.executor import OnRows, Stored, Task
 from input_fn.prepare.partitions import Partitions
 from input_fn.readers import match_names
@@ -29,7 +30,9 @@ _MANY_VALUES = 10_000
 
 @dataclass(frozen=True)
 class Rows:
-    events: pa.Table  # those of `events_of`, and each row's weight in `train` and in `valid`
+    events: (
+        pa.Table
+    )  # those of `events_of`, with each row's `label` and weights in `train` and `valid`
     tokens: pa.Table  # of the columns that may be keys
     numbers: np.ndarray  # [B, C] the hour of the day, and the numeric columns
 
@@ -46,7 +49,7 @@ def sample_log(
     scratch: Path,
     on_rows: OnRows,
 ) -> Rows:
-    """Return rows in order of time, with the tokens of these columns."""
+    """Return rows in order of time, with the tokens of these columns and the schema's label."""
     workers = partitions.workers
     take = functools.partial(_sample, workers.store(schema, scratch), counters, columns, seed)
     samplers = workers.map(take, partitions.splits, scratch, on_rows)
@@ -78,19 +81,30 @@ def _sample(
     for batch in split.all_batches():
         if batch.rows and batch.times is not None:
             batch = replace(batch, weights=batch.train + batch.valid)
-            events, tokens = events_of(batch, counters, seed), tokens_of(batch, schema, columns)
-            for use in ("train", "valid"):
-                events = events.append_column(use, pa.array(getattr(batch, use), pa.float64()))
-            hours = (events["time"].to_numpy() + counters.offset) // 3600 % 24
+            events = events_of(batch, counters, seed, schema.labels)
+            for name, own in _targets(batch, schema).items():  # an arrival is no row to learn from
+                padded = np.pad(own.astype(float), (0, len(events) - batch.rows))
+                events = events.append_column(name, pa.array(padded))
+            tokens, places = tokens_of(batch, schema, columns), events["place"].to_numpy()
+            hours = (events["time"].to_numpy()[: batch.rows] + counters.time.offset) // 3600 % 24
             numbers = [hours, *(_numbers(batch, schema, name, split) for name in numeric)]
             units = batch.row_numbers
             if schema.field(widest).size > _MANY_VALUES:  # so that a user keeps all of their rows
                 is_filled = pc.not_equal(tokens[widest], "").to_numpy(zero_copy_only=False)
                 units = np.where(is_filled, fingerprints_of(tokens[widest]), units)
-            rows = Rows(events, pa.table(tokens), np.stack(numbers, axis=1).astype(np.float32))
-            sampler.add(rows, np.where(batch.weights > 0, uniform(units, seed + 4), 1))
+            cells = np.stack(numbers, axis=1).astype(np.float32)[places]
+            keys = np.where(batch.weights > 0, uniform(units, seed + 4), 1)[places]
+            sampler.add(Rows(events, pa.table(tokens).take(places), cells), keys)
         task.on_rows(batch.rows)
     return task.store(sampler)
+
+
+def _targets(batch: RawBatch, schema: Schema) -> dict[str, np.ndarray]:
+    train, valid, both = (
+        schema.labelled(label_arrays(batch, schema.labels, weights))
+        for weights in (batch.train, batch.valid, batch.weights)
+    )
+    return {"label": both["labels"], "train": train["weights"], "valid": valid["weights"]}
 
 
 def _numbers(batch: RawBatch, schema: Schema, name: str, split: Split) -> np.ndarray:

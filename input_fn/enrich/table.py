@@ -12,6 +12,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from scipy.special import expit, logit
 
 from feature_builder.counter_lookup import key_tokens
@@ -30,6 +31,7 @@ from input_fn.source import RawBatch
 # to serve, which has counted later rows too.
 LEARNED, SERVED = "counters-learned.arrow", "counters.arrow"
 
+_PENDING = b"pending"
 _LONGEST_GAP = 30 * DAY
 _NEGLIGIBLE = 1e-12  # far above the subnormal float32s, which runtimes read in unlike ways
 
@@ -39,6 +41,8 @@ class Table:
     schema: Schema
     total: KeyedSums  # of all rows, under one key
     each: tuple[KeyedSums, ...]  # for each counter
+    # The events of late labels that a log held, but that arrive after the table's time.
+    pending: pa.Table | None = None
 
     @classmethod
     def empty(cls, schema: Schema) -> Self:
@@ -87,18 +91,22 @@ class Table:
         seen = np.where(self.counters.may_see(ages)[:, np.newaxis], np.hstack(parts), np.nan)
         return with_features(batch, self.counters, seen)
 
-    def click_rates(self, tokens: dict[str, pa.StringArray]) -> np.ndarray:
+    def click_rates(self, tokens: dict[str, pa.StringArray], label: str = "") -> np.ndarray:
         """Return a rough score [B] from the table alone: the mean of the keys' rates, in logits."""
         rate = Statistic(measure="rate", half_life=self.counters.half_lives[-1])
         total, logits = self.total.sums.with_an_empty_entry()[np.array([0])], []
         for counter, own in zip(self.counters.each, self.each, strict=True):
+            if (counter.label or "") != label:
+                continue
             places = pc.index_in(keys_of(counter, tokens), own.keys).fill_null(-1).to_numpy()
             sums, asked = (
                 own.sums.with_an_empty_entry()[places],
-                Counter(key=counter.key, statistics=(rate,)),
+                counter.model_copy(update={"statistics": (rate,)}),
             )
             rates = np.clip(features(self.counters, asked, sums, total)[:, 0], 1e-6, 1 - 1e-6)
             logits.append(logit(rates))
+        if not logits:
+            return np.full(len(next(iter(tokens.values()))), self.counters.click_rates[label])
         return expit(np.mean(logits, axis=0))
 
     @cached_property
@@ -108,7 +116,11 @@ class Table:
 
     def save(self, file: Path) -> None:
         batches = [_as_batch(own) for own in (self.total, *self.each)]
-        with pa.ipc.new_file(str(file), batches[0].schema) as writer:
+        metadata = {}
+        if self.pending:
+            pq.write_table(self.pending, packed := pa.BufferOutputStream())
+            metadata[_PENDING] = packed.getvalue().to_pybytes()
+        with pa.ipc.new_file(str(file), batches[0].schema.with_metadata(metadata)) as writer:
             for batch in batches:
                 writer.write_batch(batch)
 
@@ -120,7 +132,9 @@ class Table:
             reader = pa.ipc.open_file(stream)
             places = range(1 + len(schema.counters.each))
             total, *each = (_from_batch(reader.get_batch(n), half_lives) for n in places)
-        return cls(schema, total, tuple(each))
+            packed = (reader.schema.metadata or {}).get(_PENDING)
+            pending = pq.read_table(pa.BufferReader(packed)) if packed else None
+        return cls(schema, total, tuple(each), pending)
 
 
 def features(counters: Counters, counter: Counter, own: Sums, total: Sums) -> np.ndarray:
@@ -137,8 +151,8 @@ def features(counters: Counters, counter: Counter, own: Sums, total: Sums) -> np
         if statistic.measure == "share":
             return shows / np.maximum(total.counts[:, 0, horizon], _NEGLIGIBLE)
         if statistic.measure == "rate":
-            prior = counters.prior_rows
-            return (clicks + prior * counters.click_rate) / (shows + prior)
+            prior_shows, prior_clicks = counters.prior(counter)
+            return (clicks + prior_clicks) / (shows + prior_shows)
         return shows if statistic.measure == "shows" else clicks
 
     return np.stack([values(each).astype(np.float32) for each in counter.statistics], axis=1)

@@ -36,6 +36,7 @@ class Part(BaseModel, arbitrary_types_allowed=True):
     stored_at: tuple[str, int] | None = None  # the file of hashes, and the place of the first
     cause: str | None = None  # why they are set aside
     since: int = 0  # `Ledger.updates` when they were set aside, or else when their file was lost
+    known_until: float | None = None  # up to when their late labels have been learned
 
     @classmethod
     def of(cls, file: str | None, day: int | None, hashes: np.ndarray) -> Self:
@@ -71,12 +72,21 @@ class Period(BaseModel):
     auc: float | None = None  # of a version that had not learned it
     missing: dict[str, float] = {}  # by column, a fraction of the rows
     was_forced: bool = False
+    labels: dict[str, "Period"] = {}  # by key, the rows that each label's model learns from
+
+    def of_label(self, key: str) -> "Period | None":
+        """The only label of a plain model has the key ""."""
+        own = self.labels.get(key) if key else self
+        return own and own.model_copy(update={"day": self.day, "was_forced": self.was_forced})
 
     def followed_by(self, later: "Period") -> "Period":
         """Add more rows of the same day."""
         larger = max(self, later, key=lambda each: (bool(each.missing), each.weight))
         sums = {"weight": self.weight + later.weight, "clicks": self.clicks + later.clicks}
-        return larger.model_copy(update=sums | {"was_forced": self.was_forced})
+        both = self.labels.keys() & later.labels.keys()
+        labels = self.labels | later.labels
+        labels |= {key: self.labels[key].followed_by(later.labels[key]) for key in both}
+        return larger.model_copy(update=sums | {"was_forced": self.was_forced, "labels": labels})
 
 
 class Ledger(BaseModel):

@@ -23,17 +23,22 @@ OUTCOME_BITS = np.uint64(8)
 
 
 def row_hashes(parsed: ParsedBlock, weight_scale: float) -> np.ndarray:
-    """Return uint64 [B]. A missing value adds nothing."""
+    """Return uint64 [B]. A missing value adds nothing, and nor does a side table, which changes."""
     batch, sums = parsed.block, np.zeros(parsed.block.rows, np.uint64)
     for name, cells in parsed.cells.items():
-        sums += _of_cells(cells, parsed.distinct[name], _seed(name))
+        if name not in parsed.joined:
+            sums += _of_cells(cells, parsed.distinct[name], _seed(name))
     for name, vectors in parsed.vectors.items():
-        bits = (np.nan_to_num(vectors) + 0).view(np.uint32)
-        sums += bits @ hashed(np.arange(bits.shape[1]), _seed(name))
+        if name not in parsed.joined:
+            bits = (np.nan_to_num(vectors) + 0).view(np.uint32)
+            sums += bits @ hashed(np.arange(bits.shape[1]), _seed(name))
     if batch.times is not None:
         sums += _of_numbers(np.floor(batch.times), seed=1)
     weights = (batch.weights / weight_scale).astype(np.float32)  # as the file has them
     outcomes = _of_numbers(batch.labels, seed=3) + _of_numbers(weights, seed=4)
+    if batch.outcomes is not None:
+        for place, own in enumerate(batch.outcomes.T[1:]):
+            outcomes += _of_numbers(own, seed=5 + place)
     low = (outcomes >> np.uint64(57) << np.uint64(1)) + (batch.labels > 0)
     return (hashed(sums, seed=0) << OUTCOME_BITS) + low
 
@@ -42,7 +47,7 @@ def identities_of(
     batches: Iterable[RawBatch], schema: Schema, decimal: Decimal | None
 ) -> np.ndarray:
     """Return the rows' hashes without the bits of their outcomes."""
-    parser = Parser(schema, Notes())
+    parser = Parser(schema, Notes(), schema.input_columns)
     hashes = (row_hashes(parser.parse(batch, decimal), 1) for batch in batches if batch.rows)
     return np.concatenate([np.zeros(0, np.uint64), *hashes]) >> OUTCOME_BITS
 

@@ -27,22 +27,36 @@ class Found:
     day: int | None
     hashes: np.ndarray
     has_exact_times: bool = False  # so that equal rows are hardly ever two impressions
+    has_late_labels: bool = False  # so that a row with another label is most likely restated
     # `match` fills these in.
     is_learned: np.ndarray = field(init=False)
+    known_until: np.ndarray = field(init=False)  # as in `Part`, for each row, or NaN
+    is_corrected: np.ndarray = field(init=False)  # the ledger has it with other labels
     set_aside: list[tuple[Part, np.ndarray]] = field(default_factory=list)  # each with its rows
     copy_of: str | None = None  # another file that holds or held just these rows
     is_too_old: bool = False  # they are taken for learned, though the ledger cannot be sure
 
     def __post_init__(self) -> None:
-        self.is_learned = np.zeros(len(self.hashes), bool)
+        self.is_learned, self.is_corrected = np.zeros((2, len(self.hashes)), bool)
+        self.known_until = np.full(len(self.hashes) * self.has_late_labels, np.nan)
 
     @property
     def is_new(self) -> np.ndarray:
         return ~np.any([self.is_learned, *(rows for _, rows in self.set_aside)], axis=0)
 
+    def mark_learned(self, rows: np.ndarray, known_until: float | None) -> None:
+        self.is_learned |= rows
+        if self.has_late_labels and known_until is not None:
+            self.known_until[rows] = np.fmax(self.known_until[rows], known_until)
+
     def parts(self) -> list[Part]:
         """Return what the ledger should hold of these rows, the new ones aside."""
-        parts = [Part.of(self.file, self.day, self.hashes[self.is_learned])]
+        parts, settled = [], self.is_learned.copy()
+        for time in np.unique(self.known_until[np.isfinite(self.known_until)]).tolist():
+            own = self.is_learned & (self.known_until == time)
+            parts.append(Part.of(self.file, self.day, self.hashes[own]).changed(known_until=time))
+            settled &= ~own
+        parts.append(Part.of(self.file, self.day, self.hashes[settled]))
         for old, rows in self.set_aside:
             parts.append(_with_rows(old.changed(file=self.file, day=self.day), self.hashes[rows]))
         return [part for part in parts if part.rows]
@@ -92,13 +106,18 @@ def _match_period(
     order = np.argsort(hashes, kind="stable")
     hashes, has_exact_times = hashes[order], all(own.has_exact_times for own in found)
     parts = [part for part in parts if id(part) not in left]
+    are_late = found[0].has_late_labels
     restated = [
-        part for part in parts if _is_restated(part, hashes, is_lost(part), has_exact_times)
+        part
+        for part in parts
+        if _is_restated(part, hashes, is_lost(part), has_exact_times)
+        or (are_late and _has_new_labels(part, hashes))
     ]
+    restated.sort(key=lambda part: -(part.known_until or 0))
 
     owners = np.full(len(hashes), -1)  # for each of the sorted rows, its place among `restated`
     for place, part in enumerate(restated):
-        rest = _claim(part, hashes, owners, place, may_be_corrected=is_lost(part))
+        rest = _claim(part, hashes, owners, place, may_be_corrected=is_lost(part) or are_late)
         if is_lost(part):
             left[id(part)] = _with_rows(part, rest)
     in_files = np.empty_like(owners)
@@ -113,14 +132,18 @@ def _match_period(
 
 
 def _with_rows(part: Part, hashes: np.ndarray) -> Part:
-    return Part.of(part.file, part.day, hashes).changed(cause=part.cause, since=part.since)
+    return Part.of(part.file, part.day, hashes).changed(
+        cause=part.cause, since=part.since, known_until=part.known_until
+    )
 
 
 def _mark(found: Found, part: Part, rows: np.ndarray) -> None:
     if part.cause:
         found.set_aside.append((part, rows))
     else:
-        found.is_learned |= rows
+        found.mark_learned(rows, part.known_until)
+        if found.has_late_labels and part.hashes is not None:
+            found.is_corrected[rows] = ~shared_rows(found.hashes[rows], part.hashes)
 
 
 def _without_copies(
@@ -163,6 +186,15 @@ def _is_restated(part: Part, hashes: np.ndarray, is_lost: bool, has_exact_times:
         part.rows if must_be_whole else 0 if has_exact_times else min(part.rows, len(hashes)) / 2
     )
     return shared >= max(least, 1) and shared > _most_shared_by_chance(own, hashes)
+
+
+def _has_new_labels(part: Part, hashes: np.ndarray) -> bool:
+    """Tell whether some of the sorted `hashes` are a part's rows, but for their outcomes."""
+    if part.hashes is None or part.cause or not part.rows:
+        return False
+    own, theirs = np.sort(part.hashes) >> OUTCOME_BITS, hashes >> OUTCOME_BITS
+    shared = np.count_nonzero(paired(own, theirs))
+    return shared == len(theirs) or shared > max(_most_shared_by_chance(own, theirs), 0)
 
 
 def _most_shared_by_chance(first: np.ndarray, second: np.ndarray) -> float:

@@ -1,14 +1,16 @@
 """Start a ledger from the log that `train` reads, and keep the rows that it holds out."""
 
-from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from feature_builder.batch import EncodedBatch
+from feature_builder.labels import Label
 from feature_builder.schema import Schema
 from input_fn.block_parser import ParsedBlock
 from input_fn.files import list_files
+from input_fn.labels.arrays import label_arrays
 from input_fn.ledger import MOST_HASHES, Ledger, Part, Period, joined_parts
 from input_fn.ledger.files import key_of, rows_by_day, stamp_of
 from input_fn.ledger.hashes import row_hashes
@@ -31,9 +33,9 @@ class Recording:
         if (held_out := np.flatnonzero(parsed.block.valid)).size:
             append_rows(self._held_out[0], parsed.block, columns_to_store(schema), held_out)
         if not (split.valid and held_out.size):
-            self._data.add(parsed, split.log)
+            self._data.add(parsed, split.log, schema)
         elif schema.counters:  # whose table has counted them
-            self._valid.add(parsed, split.valid)
+            self._valid.add(parsed, split.valid, schema)
 
     def merge(self, later: "Recording") -> None:
         self._data.merge(later._data)
@@ -56,27 +58,30 @@ class _Hashes:
 
     def __init__(self) -> None:
         self._ledger, self._unthinned = Ledger(), 0
-        self._sums = defaultdict[int | None, Any](int)  # by day, its weight and its clicks
+        self._periods: dict[int | None, Period] = {}  # by day
 
-    def add(self, parsed: ParsedBlock, log: Log) -> None:
+    def add(self, parsed: ParsedBlock, log: Log, schema: Schema) -> None:
         batch, hashes = parsed.block, row_hashes(parsed, log.weight_scale)
+        arrays = label_arrays(batch, schema.labels, batch.weights)
         for day, rows in rows_by_day(batch, log.clock):
-            self._add([Part.of(batch.path, day, hashes[rows])])
-            weights = batch.weights[rows]
-            self._sums[day] += np.array([weights.sum(), weights @ batch.labels[rows]])
+            self._add([Part.of(batch.path, day, hashes[rows]).changed(known_until=log.known_until)])
+            self._add_period(_period_of(arrays.taken(rows), day, schema.labels))
 
     def merge(self, later: "_Hashes") -> None:
         self._add(later._ledger.parts)
-        for day, sums in later._sums.items():
-            self._sums[day] += sums
+        for period in later._periods.values():
+            self._add_period(period)
 
     def ledger(self, stamps: dict[str, str]) -> Ledger:
         parts = joined_parts(self._ledger.parts)
         for part in parts:
             part.file = key_of(str(part.file))
-        by_day = sorted(self._sums.items(), key=lambda pair: pair[0] or 0)
-        periods = [Period(day=day, weight=sums[0], clicks=sums[1]) for day, sums in by_day]
+        periods = sorted(self._periods.values(), key=lambda period: period.day or 0)
         return Ledger(parts=parts, stamps=stamps, periods=periods)
+
+    def _add_period(self, period: Period) -> None:
+        earlier = self._periods.get(period.day)
+        self._periods[period.day] = earlier.followed_by(period) if earlier else period
 
     def _add(self, parts: list[Part]) -> None:
         self._ledger.parts += parts
@@ -86,9 +91,17 @@ class _Hashes:
             self._unthinned = 0
 
 
+def _period_of(rows: EncodedBatch, day: int | None, labels: Sequence[Label] = ()) -> Period:
+    learned = {label.key: rows.of_label(label.key).as_learned() for label in labels}
+    own = {key: _period_of(each, day) for key, each in learned.items() if each["weights"].any()}
+    return Period(day=day, weight=rows["weights"].sum(), clicks=rows.clicks.sum(), labels=own)
+
+
 def columns_to_store(schema: Schema) -> list[str]:
     """Rows keep the features that the counters gave them, since the table moves on."""
-    return [*schema.fields_by_column, *([schema.counters.column] if schema.counters else [])]
+    positions = {name: None for label in schema.labels for name in label.effects}
+    counters = [schema.counters.column] if schema.counters else []
+    return [*schema.fields_by_column, *positions, *counters]
 
 
 def held_out_rows(folder: Path) -> StoredRows:

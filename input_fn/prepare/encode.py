@@ -13,6 +13,7 @@ from feature_builder.ragged import Ragged
 from feature_builder.schema import Schema
 from input_fn.block_encoder import Encoder
 from input_fn.block_parser import Notes
+from input_fn.labels.arrays import label_arrays
 from input_fn.ledger.recording import Recording, stamps_of
 from input_fn.lists import without_misaligned_rows
 from input_fn.prepare.count import Totals
@@ -114,9 +115,7 @@ class _Encode:
         def store(run: _Run) -> None:
             first_row, uses = run
             for use in _STORED:
-                rows = uses[use]
-                if not (used := rows["weights"] > 0).all():
-                    rows = rows.taken(used)
+                rows = uses[use].with_weight()
                 writers[use].add(rows)
                 if use == "train":
                     _as_counted(rows, schema, layout).add_id_counts(counts)
@@ -147,11 +146,12 @@ class _Encode:
                 "valid": (batch.labels, batch.valid),
                 "spare": batch.spare(spare_fraction, self.seed),
             }
+            targets = {use: EncodedBatch(labels=y, weights=w) for use, (y, w) in uses.items()}
+            if schema.labels:  # whose split has done any down-sampling
+                for use in ("train", "valid"):
+                    targets[use] = label_arrays(batch, schema.labels, targets[use]["weights"])
             for run, encoded in encoder.encode(parsed):
-                labelled = {
-                    use: encoded | {"labels": labels[run], "weights": weights[run]}
-                    for use, (labels, weights) in uses.items()
-                }
+                labelled = {use: encoded | own.taken(run) for use, own in targets.items()}
                 if batch.groups is not None:
                     labelled["valid"]["groups"] = batch.groups[run]
                 yield batch.first_row + run.start, labelled

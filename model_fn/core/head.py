@@ -68,8 +68,12 @@ def finish(
     learned: tf.Tensor,
     update: tf.Operation | None = None,
     steps: tf.Tensor | int = 1,
+    outputs: Terms | None = None,
 ) -> tf.estimator.EstimatorSpec:
-    """Build the spec from the learned logits and, in training, the op that took `steps` steps."""
+    """Build the spec from the learned logits and, in training, the op that took `steps` steps.
+
+    The export gives any `outputs` beside the usual ones.
+    """
     settings, named = batch.settings, batch.features | terms | {"learned": learned}
     parts = settings.output.parts(named, batch.holds, settings.sampling_shift, _interpolate)
     logits: tf.Tensor = sum(parts.values())
@@ -78,7 +82,7 @@ def finish(
         "probability": probability,
         "logit": logits,
         "class": tf.cast(probability >= 0.5, tf.int64),
-    }
+    } | (outputs or {})
     predictions = served | terms | {"learned": learned}
     predictions |= {ATTENTION + name: weights for name, weights in batch.attention.items()}
     if batch.mode == Modes.PREDICT:

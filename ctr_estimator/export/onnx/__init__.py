@@ -8,6 +8,7 @@ from ctr_estimator.estimator import Model
 from ctr_estimator.export.columns import ONNX_FILE
 from ctr_estimator.run.version import Version
 from feature_builder.errors import InputError, needing_extra
+from feature_builder.labels import output_names
 from feature_builder.receiver import IDS
 from feature_builder.schema import Schema
 
@@ -20,8 +21,7 @@ def add_to(saved_model: Path, version: Version) -> None:
     from ctr_estimator.export.onnx.check import check_scores
     from ctr_estimator.export.onnx.model import write_onnx
 
-    tables = version.counts.keyed if version.counts else {}
-    write_onnx(version.model, version.checkpoint, saved_model / ONNX_FILE, tables)
+    write_onnx(version.model, version.checkpoint, saved_model / ONNX_FILE, version.tables.keyed)
     check_scores(version, saved_model)
 
 
@@ -47,7 +47,7 @@ def check_model(model: Model) -> None:
 def _check_schema(schema: Schema) -> None:
     _check_packages()
     for column, name in schema.input_names().items():
-        if name in _OUTPUTS:
+        if name in (*_OUTPUTS, *output_names(schema.labels)):
             raise InputError(
                 f'column "{column}" has the name of an output, which ONNX does not allow. Rename '
                 "the column, or pass --no-onnx."

@@ -14,6 +14,7 @@ from ctr_estimator.system import runtime
 from feature_builder.decoding import Request, decoded
 from feature_builder.errors import InputError
 from feature_builder.kinds import Form
+from feature_builder.labels import output_names
 from feature_builder.ops.tensorflow import session_config
 from feature_builder.parsing.zones import DAY
 from feature_builder.receiver import missing_row
@@ -26,9 +27,10 @@ _ROWS, _CELLS = 1000, 200_000
 
 def check_scores(version: Version, saved_model: Path) -> None:
     requests = list(_requests(version))
-    expected = _saved_model_scores(saved_model, requests)
+    names = ["probability", *output_names(version.model.schema.labels)]
+    expected = _saved_model_scores(saved_model, requests, names)
     session = opened(saved_model / ONNX_FILE)
-    found = np.concatenate([session.run(["probability"], request)[0] for request in requests])
+    found = np.hstack([session.run(names, request) for request in requests])
     if not (gap := np.abs(found - expected).max()) <= TOLERANCE:
         raise InputError(
             f"the ONNX model's probabilities differ from the SavedModel's by up to {gap:.2g}, so "
@@ -61,7 +63,7 @@ def _requests(version: Version) -> Iterator[Request]:
 def _a_day_later(table: Table, rows: int) -> Request:
     """Return the inputs that date so many rows after the table, so that they see it."""
     time, seconds = table.counters.time, table.time + DAY
-    date = datetime.fromtimestamp(seconds + table.counters.offset, UTC)
+    date = datetime.fromtimestamp(seconds + table.counters.time.offset, UTC)
     column = table.schema.column(time.column)
     cells: dict[str, object] = {time.column: seconds if column.tells_time else seconds // DAY}
     if column.form is Form.TEXT:
@@ -72,10 +74,10 @@ def _a_day_later(table: Table, rows: int) -> Request:
     return {table.schema.column(n).input_name: np.full(rows, x, dtype) for n, x in cells.items()}
 
 
-def _saved_model_scores(folder: Path, requests: list[Request]) -> np.ndarray:
+def _saved_model_scores(folder: Path, requests: list[Request], names: list[str]) -> np.ndarray:
     with tf.compat.v1.Session(graph=tf.Graph(), config=session_config()) as session:
         graph = tf.compat.v1.saved_model.load(session, [tf.saved_model.SERVING], str(folder))
         signature = graph.signature_def["serving_default"]
         feeds = [{signature.inputs[name].name: x for name, x in each.items()} for each in requests]
-        probability = signature.outputs["probability"].name
-        return np.concatenate([session.run(probability, feed) for feed in feeds])
+        outputs = [signature.outputs[name].name for name in names]
+        return np.hstack([session.run(outputs, feed) for feed in feeds])

@@ -20,6 +20,7 @@ from feature_builder.ops.keyed_onnx import fill
 from feature_builder.ops.onnx import OnnxOps
 from feature_builder.receiver import IDS, missing_row
 from feature_builder.schema import Schema
+from model_fn.labels import probabilities
 
 LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less some room
 _PAGE = 2**16  # external weights start at multiples of this, so that a runtime can map them
@@ -59,12 +60,19 @@ def graph_of(model: Model) -> onnx.ModelProto:
         tf.compat.v1.train.create_global_step()
         spec = model.spec.load()(features, None, tf.estimator.ModeKeys.PREDICT, model.params())
         logit = spec.predictions["logit"]
-        probability = ops.by_hand(sigmoid, [logit], tf.float32, [None])
-        outputs = {"probability": probability, "logit": logit, IDS: ids}
+
+        def probability(logits: tf.Tensor) -> tf.Tensor:
+            return ops.by_hand(sigmoid, [logits], tf.float32, [None])
+
+        served = {"probability": probability(logit), "logit": logit}
+        served |= probabilities(
+            schema.labels if model.labels else (), spec.predictions, probability
+        )
+        outputs = served | {IDS: ids}
         outputs = {name: tf.identity(x) for name, x in outputs.items()}
         converted = Conversion(ops.writers).convert(inputs, outputs)
     del converted.graph.output[:]  # the ids keep their name, by which our server watches them
-    for name in ("probability", "logit"):
+    for name in served:
         converted.graph.output.append(make_tensor_value_info(name, TensorProto.FLOAT, ["rows"]))
     for each in converted.graph.input:
         for axis, size in enumerate(each.type.tensor_type.shape.dim):

@@ -28,6 +28,7 @@ class OnnxGraph:
         self._inputs = exported.inputs
         self._ids = [exported.ids_tensor.removesuffix(":0")] if exported.columns else []
         self._session = _open_session(folder / ONNX_FILE, self._ids, threads)
+        self._outputs = [each.name for each in self._session.get_outputs()]
 
     def runner(self, signature: str, definition: Definition, inputs: Sequence[str]) -> Runner:
         outputs = sorted(definition["outputs"])
@@ -46,12 +47,12 @@ class OnnxGraph:
             self._score(dict(zip(inputs, (x[start : start + step] for x in arrays), strict=True)))
             for start in range(0, len(arrays[0]), step)
         ]
-        probability, logit, *ids = map(np.concatenate, zip(*parts, strict=True))
-        return _named(outputs, probability, logit), ids[0] if ids else None
+        found = dict(zip(self._outputs, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+        return _named(outputs, found), found[self._ids[0]] if self._ids else None
 
     def _score(self, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
         try:
-            return self._session.run(["probability", "logit", *self._ids], arrays)
+            return self._session.run(self._outputs, arrays)
         except InvalidArgument as error:
             raise RequestError(_reason_of(str(error))[:500]) from None
 
@@ -65,9 +66,10 @@ def _reason_of(message: str) -> str:
     return node if node.startswith('column "') else message
 
 
-def _named(names: list[str], probability: np.ndarray, logit: np.ndarray) -> Outputs:
+def _named(names: list[str], found: Outputs) -> Outputs:
     """Return a signature's outputs, as model_fn/core/head.py defines them."""
-    known = {"probability": probability, "logit": logit, "outputs": probability}
+    probability = found["probability"]
+    known = found | {"outputs": probability}
     known["class"] = (probability >= 0.5).astype(np.int64)
     if "scores" in names:
         known["scores"] = np.stack([1 - probability, probability], axis=1)

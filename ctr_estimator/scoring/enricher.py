@@ -1,4 +1,7 @@
-"""Give rows their counters: from a version's table as it stands, or as service would have."""
+"""Give rows what no request carries: a version's side tables, and its counters.
+
+The counters come from the table as it stands, or as service would have had them.
+"""
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -21,15 +24,24 @@ from input_fn.source import RawBatch
 Parts = Callable[[], Iterable[RawBatch]]
 
 
-class Counting:
-    """Adds the counters' features to a version's raw rows. Without counters, it changes nothing."""
+class Enricher:
+    """Without side tables and counters, it changes nothing."""
 
     def __init__(self, version: Version, notes: Notes) -> None:
         self._version, self._notes, self._counters = version, notes, version.model.schema.counters
         self._replayed: dict[Parts, tuple[Features, tempfile.TemporaryDirectory]] = {}
 
+    def joined(self, block: RawBatch) -> RawBatch:
+        if not (joins := self._version.model.schema.joins) or not block.rows:
+            return block
+        timed, clock = block, self._version.clock if any(join.time for join in joins) else None
+        if clock and (times := clock.read(block)) is not None:  # as a request, if it has none
+            timed = replace(block, times=np.nan_to_num(times, nan=np.inf))
+        return replace(self._version.tables.sides.added_to(timed), times=block.times)
+
     def added_to(self, block: RawBatch) -> RawBatch:
         """Use the table as it stands, unless the rows have their features already."""
+        block = self.joined(block)
         if not (counters := self._counters) or counters.column in block.columns:
             return block
         table, clock = self._version.counts, self._version.clock
@@ -49,12 +61,12 @@ class Counting:
     def replayed(self, parts: Parts) -> Iterator[RawBatch]:
         """Yield labelled rows with the table as of the last refresh before each."""
         if not self._counters:
-            yield from parts()
+            yield from map(self.joined, parts())
             return
         if parts not in self._replayed:
             scratch = tempfile.TemporaryDirectory(prefix="ctr-replay-")
             self._replayed[parts] = self._features(parts, Path(scratch.name)), scratch
-        yield from map(self._replayed[parts][0].added_to, parts())
+        yield from map(self._replayed[parts][0].added_to, map(self.joined, parts()))
 
     def _features(self, parts: Parts, scratch: Path) -> Features:
         """Start from the latest table that has not counted these rows."""
@@ -68,6 +80,7 @@ class Counting:
     def _to_count(self, batch: RawBatch) -> RawBatch:
         """The training rows of a split are counted, even where only the others are scored."""
         assert self._version.clock
+        batch = self.joined(batch)
         if batch.rows and batch.times is None:
             batch = with_times(batch, self._version.clock.read(batch))
         if len(batch.train):

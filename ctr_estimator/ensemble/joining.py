@@ -1,19 +1,42 @@
-"""Put the checkpoints of members into one, where each has a scope of its own."""
+"""Make one version of several. In its checkpoint, each of them has a scope of its own."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import tensorflow as tf
 
+from ctr_estimator.estimator import Model
 from ctr_estimator.run import files
 from ctr_estimator.run.directory import RunDir
+from ctr_estimator.run.version import Version
 from feature_builder.ops.tensorflow import session_config
+from feature_builder.schema import Schema
 from model_fn.core.averaging import RUNNING
 
 _STEP = tf.compat.v1.GraphKeys.GLOBAL_STEP
 
 
-def merge_checkpoints(run: RunDir, members: Mapping[str, Path], merged: str) -> None:
+def joined_members(members: Mapping[str, Version], checkpoint: str) -> Version:
+    """Return their blend, whose output has yet to be fitted."""
+    first = next(iter(members.values()))
+    settings = {name: own.model.settings for name, own in members.items()}
+    model = Model.of_members(first.run.state.config.model, first.model.schema, settings)
+    return _joined(model, members, checkpoint)
+
+
+def joined_labels(labels: Mapping[str, Version], schema: Schema, checkpoint: str) -> Version:
+    name = next(iter(labels.values())).model.name
+    settings = {key: own.model.settings for key, own in labels.items()}
+    return _joined(Model.of_labels(name, schema, settings), labels, checkpoint)
+
+
+def _joined(model: Model, parts: Mapping[str, Version], checkpoint: str) -> Version:
+    first = next(iter(parts.values()))
+    _merge_checkpoints(first.run, {name: own.checkpoint for name, own in parts.items()}, checkpoint)
+    return Version(first.run, model, first.run.path / checkpoint, first.prepared)
+
+
+def _merge_checkpoints(run: RunDir, members: Mapping[str, Path], merged: str) -> None:
     """Write the checkpoint named `merged`. One member at a time is in memory."""
     run.owned.claim_checkpoint(merged)
     steps = sum(tf.train.load_variable(str(each), _STEP) for each in members.values())
