@@ -128,7 +128,7 @@ def count(rows: int, scratch: Path) -> None:
     from input_fn.source import Places, RawBatch
 
     sizes = {"user": USERS, "ad": ADS, "slot": 4}
-    counters = Counters.of_log(RequestTime(column="time"), 300, 0, 0.05)
+    counters = Counters.of_log(RequestTime(column="time"), 300, {"": 0.05})
     each = map(counters.with_every_statistic, [("user",), ("ad",), ("user", "slot")])
     counters = counters.model_copy(update={"each": tuple(each)})
     columns = tuple(Categorical(name=name) for name in sizes)

@@ -9,7 +9,7 @@ from feature_builder.counter_lookup import flat, request_times
 from feature_builder.counters import SEPARATOR
 from feature_builder.joins import MOST_ENTRIES, Join, table_name
 from feature_builder.kinds import Column, Form
-from feature_builder.ops import Coded, Ops, Raw, Tensor, tf
+from feature_builder.ops import Ops, Raw, Tensor, tf
 from feature_builder.parsing.cells import VALUES_SUFFIX
 from feature_builder.schema import Schema
 
@@ -43,7 +43,7 @@ def layout_of(schema: Schema, join: Join) -> list[Stored]:
 
 def joined_columns(schema: Schema, raw: Raw, ops: Ops) -> Raw:
     """Return the columns of all side tables, as a request would have carried them."""
-    columns: dict[str, Tensor | Coded] = {}
+    columns: dict[str, Tensor] = {}
     for place, join in enumerate(schema.joins):
         keys, layout = _keys(schema, place, raw, ops), layout_of(schema, join)
         widths = {stored.part: stored.places.stop for stored in layout}
@@ -69,11 +69,7 @@ def _keys(schema: Schema, place: int, raw: Raw, ops: Ops) -> Tensor:
     return ops.join([keys, tf.gather([str(n) for n in range(MOST_ENTRIES + 1)], begun)], SEPARATOR)
 
 
-def _as_input(stored: Stored, cells: Tensor) -> Tensor | Coded:
+def _as_input(stored: Stored, cells: Tensor) -> Tensor:
     if not stored.column.holds_lists:
         return tf.reshape(cells, [-1])
-    if stored.part == "numbers":
-        return tf.cast(cells, tf.float32)
-    # As `Coded`, a list counts as split and without padding, which it is.
-    index = tf.reshape(tf.range(tf.size(cells)), [-1, stored.column.slots])
-    return Coded(tf.reshape(cells, [-1]), index)
+    return tf.cast(cells, tf.float32) if stored.part == "numbers" else cells

@@ -40,6 +40,14 @@ def refitted(version: Version, rows: EncodedBatch) -> Output:
     return output.model_copy(update={"unseen_shifts": (*output.unseen_shifts, *missing)})
 
 
+def at_level_of_logits(rows: EncodedBatch, output: Output, logits: np.ndarray) -> Output:
+    """Move to the level at which the rows' mean score is that of some other logits."""
+    own = served_logits(rows, output, 0.0)
+    if not np.isfinite(own).all():
+        return output
+    return output.moved_by(balancing_shift(own, rows["weights"], expit(logits)))
+
+
 def at_level_of(rows: EncodedBatch, output: Output, settings: Settings) -> Output:
     """Move from the level that the model has toward that of the latest rows, which it has scored.
 

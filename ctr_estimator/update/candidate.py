@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from ctr_estimator.config import Config
 from ctr_estimator.data.fingerprints import is_one_of
-from ctr_estimator.ensemble.calibration import served_logits, with_fitted_output
+from ctr_estimator.ensemble.blend import balancing_shift
+from ctr_estimator.ensemble.calibration import served_logits, trust_in, with_fitted_output
 from ctr_estimator.ensemble.joining import joined_labels
-from ctr_estimator.ensemble.refit import at_level_of, refitted
+from ctr_estimator.ensemble.refit import at_level_of, at_level_of_logits, refitted
 from ctr_estimator.run.migrations.ledger import encoded_held_out
 from ctr_estimator.run.state import Update, Verdict, whole_if_near
 from ctr_estimator.run.version import Version
@@ -23,9 +24,10 @@ from ctr_estimator.update.learning import Learned, learn
 from ctr_estimator.update.preparation import prepare
 from ctr_estimator.update.reading import Reader
 from feature_builder.batch import EncodedBatch
-from feature_builder.inference.extend import id_changes
+from feature_builder.inference.extend import earlier_ids, id_changes
 from feature_builder.parsing.numbers import Decimal
 from feature_builder.parsing.zones import DAY
+from feature_builder.ragged import looked_up
 from input_fn.manifest import Prepared
 from input_fn.records import Records
 from model_fn.output import Output
@@ -98,6 +100,12 @@ def _learn_label(
     learned = learn(current, prepared, last, earlier, seed_of(version), console)
     scorer = Scorer(learned.version)
     output = _fitted_output(scorer, periods, bool(rows.valid), decimal, console)
+    if label and label.delay:
+        # Young rows have few labels yet, so the level goes by the restated ones too.
+        recent = periods[-1].sample if periods else rows.earlier
+        if recent and (old := gate.scored(current, recent, decimal)):
+            target = old["logit"] + _lasting_gap(current, prepared.of_label(label))
+            output = at_level_of_logits(gate.scored(scorer, recent, decimal), output, target)
 
     def served(scores: EncodedBatch) -> EncodedBatch:
         shift = version.model.settings.sampling_shift
@@ -109,6 +117,20 @@ def _learn_label(
         rivals["new" if rows.fresh else "valid"] = gate.Rivals(old, served(new))
     model = scorer.model.with_settings(output=output)
     return learned._replace(version=dataclasses.replace(learned.version, model=model)), rivals
+
+
+def _lasting_gap(current: Scorer, prepared: Prepared) -> float:
+    """How far the rows to learn are from the current level, so far as that is evidence."""
+    earlier, _ = earlier_ids(current.schema, prepared.schema)
+    parts = [
+        {"labels": own["labels"], "weights": own["weights"]}
+        | {"logit": current.score(own | {"ids": looked_up(earlier, own["ids"])})["logit"]}
+        for own in prepared.train.batches()
+    ]
+    if not parts or not (rows := EncodedBatch.joined(parts)).scarcer_outcome:
+        return 0.0
+    gap = balancing_shift(rows["logit"].astype(float), rows["weights"], rows["labels"])
+    return trust_in(gap, rows, may_jump=True) * gap
 
 
 def _today(current: Version, periods: Sequence[Inspection], config: Config) -> float:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import expit
 
 from ctr_estimator.config import Publishing
 from ctr_estimator.data.held_out import HeldOut
@@ -36,6 +37,7 @@ ROW_NAMES = {
     "new": "held-out new rows",
 }
 
+_FEW_CLICKS = 30
 _MOST_ROWS = 30_000
 _MOST_CELLS = 4_000_000
 
@@ -133,10 +135,13 @@ def _at_own_level(rows: EncodedBatch) -> EncodedBatch:
 def _worse_ne(scorer: Scorer, rivals: Rivals, limits: Publishing) -> Iterator[str]:
     weights = rivals.current["weights"]
     before, after = (log_losses(rows["logit"], rows["labels"]) for rows in rivals)
-    (rise, noise), loss = (
-        mean_and_error(after - before, weights),
-        np.average(before, weights=weights),
-    )
+    rise, noise = mean_and_error(after - before, weights)
+    loss = np.average(before, weights=weights)
+    # A few rows may have no click by chance, and their losses then show none of that chance.
+    old, new = (rows["logit"].astype(float) for rows in rivals)
+    variances = weights * np.maximum(weights, 1) * expit(old) * expit(-old) * (new - old) ** 2
+    if min(outcomes(rivals.current)) < _FEW_CLICKS:
+        noise = max(noise, math.sqrt(variances.sum()) / weights.sum())
     if not math.isfinite(rise):
         yield "the scores are not finite"
     elif rise > max(limits.gate_ne_rise * loss, STANDARD_ERRORS * noise):

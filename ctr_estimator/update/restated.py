@@ -6,8 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from ctr_estimator.update.reading import FileRows, Reader
+from feature_builder.sampling import uniform
 from input_fn.labels.arrays import arrivals_since, label_arrays
+from input_fn.readers import match_names
 from input_fn.source import RawBatch
+from input_fn.stacking import stacked
 from input_fn.stored_rows import StoredRows
 
 _TOO_FEW = 0.25  # of the rows without the label that the late labels stand against
@@ -49,7 +52,9 @@ def count_late_labels(restated: StoredRows) -> int:
 def stand_ins(restated: StoredRows, others: StoredRows, reader: Reader) -> StoredRows:
     """Return rows that stand for those whose label has not come, if the log restates too few.
 
-    Some logs restate only the rows that have converted. Alone, those would teach that all do.
+    Some logs restate only the rows that have converted. Alone, those would teach that all do. A
+    stand-in takes the time of one of them, and like them sees no counters, or those would tell
+    the two apart.
     """
     if not (restated and others):
         return StoredRows()
@@ -57,16 +62,27 @@ def stand_ins(restated: StoredRows, others: StoredRows, reader: Reader) -> Store
     label, late = next(x for x in labels if x.delay), np.array([bool(x.delay) for x in labels])
     arrays = (label_arrays(b, labels, b.weights).of_label(label.key) for b in restated.read())
     rows, clicks = np.sum([(own["weights"].sum(), own.clicks.sum()) for own in arrays], axis=0)
-    if rows >= _TOO_FEW * clicks / label.rate:
+    all_rows = clicks / label.rate
+    if rows - clicks >= _TOO_FEW * (all_rows - clicks):
         return StoredRows()
-    others = others.sample(_MOST_STAND_INS)
-    scale = (clicks / label.rate - rows) / sum(batch.weights.sum() for batch in others.read())
+    others, lacking = others.sample(_MOST_STAND_INS), 1 - (rows - clicks) / (all_rows - clicks)
+    scale = lacking * all_rows / sum(batch.weights.sum() for batch in others.read())
+
+    converted = stacked(list(restated.sample(_MOST_STAND_INS).read()), "the restated rows")
+    times = match_names(reader.clock.columns if reader.clock else (), converted).values()
+    counters = reader.schema.counters.column if reader.schema.counters else None
 
     def without_labels(batch: RawBatch) -> RawBatch:
         assert batch.outcomes is not None and batch.times is not None
+        given = label_arrays(batch, labels, batch.weights).of_label(label.key).get("given", 1)
+        columns = {name: cells for name, cells in batch.columns.items() if name != counters}
+        for name in times:
+            places = (uniform(batch.row_numbers, seed=0) * len(converted[name])).astype(int)
+            columns[name] = converted[name].take(places)
         return replace(
             batch,
-            weights=scale * batch.weights,
+            columns=columns,
+            weights=scale * batch.weights * (1 - label.given_rate * given),
             outcomes=batch.outcomes * ~late,
             arrivals=np.full(batch.outcomes.shape, np.nan),
             known_since=batch.times - 1,

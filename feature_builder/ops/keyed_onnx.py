@@ -25,11 +25,17 @@ def keyed_rows(nodes: Nodes, keys: Name, name: str, width: int, dtype: type) -> 
         values_int64s=[_OTHER],
         default_int64=_OTHER,
     )
-    rows = numpy_helper.from_array(
-        np.full((1, width), "" if np.dtype(dtype) == object else np.nan, dtype), f"{name}.rows"
-    )
+    rows = _tensor(np.full((1, width), "" if np.dtype(dtype) == object else np.nan, dtype), name)
     nodes.constants.append(rows)
-    return nodes.op("Gather", rows.name, places)
+    if np.dtype(dtype) != object:
+        return nodes.op("Gather", rows.name, places)
+    # ONNX Runtime's `Gather` copies only the first text of a row, so each is picked by itself.
+    firsts = nodes.op("Mul", nodes.op("Unsqueeze", places, np.array([1])), np.int64(width))
+    return nodes.op("Gather", rows.name, nodes.op("Add", firsts, np.arange(width)))
+
+
+def _tensor(rows: np.ndarray, name: str) -> onnx.TensorProto:
+    return numpy_helper.from_array(rows.ravel() if rows.dtype == object else rows, f"{name}.rows")
 
 
 def joined(nodes: Nodes, first: Name, *others: Name, separator: str) -> Name:
@@ -57,4 +63,4 @@ def fill(graph: onnx.GraphProto, tables: Mapping[str, Keyed]) -> None:
         strings = node.attribute.add(name="keys_strings", type=onnx.AttributeProto.STRINGS).strings
         strings.extend(map(str.encode, texts))
         node.attribute.add(name="values_int64s", type=onnx.AttributeProto.INTS).ints.extend(places)
-        constants[f"{name}.rows"].CopyFrom(numpy_helper.from_array(rows, f"{name}.rows"))
+        constants[f"{name}.rows"].CopyFrom(_tensor(rows, name))

@@ -22,7 +22,7 @@ KEYS = (("ad",), ("user", "price"))
 
 
 def schema_with(refresh=HOUR, offset=0, keys=KEYS):
-    counters = Counters.of_log(RequestTime(column="time"), refresh, offset, 0.2)
+    counters = Counters.of_log(RequestTime(column="time", offset=offset), refresh, {"": 0.2})
     each = tuple(map(counters.with_every_statistic, keys))
     fields = [
         Vocabulary(name=name, sources=(name,), size=3, vocabulary=pa.array(["1"]))
