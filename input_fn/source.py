@@ -56,14 +56,20 @@ class Places:
 
     prefix: str  # "train.csv line"
     numbers: Sequence[int] | np.ndarray
+    # Of a batch of several files, whose `prefix` then names none: each row's place among them.
+    paths: Sequence[str] = ()
+    files: np.ndarray | None = None
 
     def __call__(self, row: int) -> str:
-        return f"{self.prefix} {self.numbers[row]}"
+        path = "" if self.files is None else f"{self.paths[self.files[row]]} "
+        return f"{path}{self.prefix} {self.numbers[row]}"
 
     def taken(self, rows: Sequence[int] | np.ndarray) -> "Places":
+        rows = np.asarray(rows, np.int64)
         if isinstance(self.numbers, range):
-            return Places(self.prefix, self.numbers.start + np.asarray(rows, np.int64))
-        return Places(self.prefix, np.asarray(self.numbers)[rows])
+            return Places(self.prefix, self.numbers.start + rows)
+        files = None if self.files is None else self.files[rows]
+        return replace(self, numbers=np.asarray(self.numbers)[rows], files=files)
 
 
 def taken_cells(column: pa.Array, rows: np.ndarray | pa.Array) -> pa.Array:
@@ -75,7 +81,7 @@ def taken_cells(column: pa.Array, rows: np.ndarray | pa.Array) -> pa.Array:
 
 @dataclass(frozen=True)
 class RawBatch:
-    """B consecutive rows of one file, with their columns as Arrow arrays.
+    """B consecutive rows of one file, or of several small ones, with their columns as Arrow arrays.
 
     Delimited text gives dictionary-encoded, trimmed strings; typed formats keep their types.
     A multi-valued column is a list column. Real values on its features are a second list column,
@@ -84,7 +90,7 @@ class RawBatch:
 
     columns: dict[str, pa.Array]
     rows: int
-    path: str
+    path: str  # of its first file
     place: Callable[[int], str]  # a row's index in the batch -> "train.csv line 1042"
     sparse: bool = False  # whether a column that is absent from the batch is merely missing
     kept: dict[str, pa.Array] = field(default_factory=dict)  # `Source.keep`, untrimmed
@@ -120,6 +126,13 @@ class RawBatch:
     @property
     def row_numbers(self) -> np.ndarray:
         return self.first_row + np.arange(self.rows)
+
+    @property
+    def files(self) -> tuple[Sequence[str], np.ndarray]:
+        """The paths of its files, and each row's place [B] among them."""
+        if isinstance(self.place, Places) and self.place.files is not None:
+            return self.place.paths, self.place.files
+        return [self.path], np.zeros(self.rows, np.int32)
 
     @property
     def is_new(self) -> np.ndarray:

@@ -116,6 +116,8 @@ def _as_table(batch: RawBatch, used: np.ndarray) -> pa.Table:
         arrays = {name: taken_cells(column, used) for name, column in arrays.items()}
     arrays[_NUMBERS + "place"] = np.asarray(place.taken(used).numbers)
     described: dict[str, Any] = {"place": place.prefix}
+    if place.files is not None:
+        arrays[_NUMBERS + "files"], described["paths"] = place.files[used], place.paths
     for field in dataclasses.fields(batch):
         value = getattr(batch, field.name)
         if isinstance(value, np.ndarray) and len(value) and field.name not in ("train", "valid"):
@@ -145,5 +147,8 @@ def _from_table(table: pa.Table) -> RawBatch:
             fields[name.removeprefix(_NUMBERS)] = _as_numpy(table[name].combine_chunks())
         else:
             columns[name] = table[name].chunk(0)
-    fields["place"] = Places(described["place"], fields["place"])
+    fields["place"] = Places(
+        described["place"], fields["place"], described.get("paths", ()), fields.pop("files", None)
+    )
+    fields.pop("paths", None)
     return RawBatch(columns=columns, rows=len(table), **fields)

@@ -90,7 +90,7 @@ def _held_out_by(holder: Scorer, reader: Scorer, console: Console) -> Iterator[R
         yield from rows.read()
     else:
         wanted = _identities(rows.read(), version.run, version.record)
-        for path in dict.fromkeys(batch.path for batch in rows.read()):
+        for path in dict.fromkeys(path for batch in rows.read() for path in batch.files[0]):
             with contextlib.suppress(InputError):  # the file has gone
                 for batch in held_out.of_data(version.run, [path], {}, console).usable_parts(
                     holder.notes
@@ -160,7 +160,8 @@ def _is_unlearned(rows: StoredRows, run: RunDir, version: Published) -> np.ndarr
         earlier = (each for each in run.history() if each.number <= version.number)
         without_hashes |= {key_of(file) for each in earlier for file in each.files}
     later = ledger_of(run, run.published()).stamps.keys() - ledger.stamps.keys()
-    files = [key_of(batch.path) for batch in rows.read() for _ in range(batch.rows)]
+    by_batch = (batch.files for batch in rows.read())
+    files = [key_of(paths[place]) for paths, places in by_batch for place in places]
     is_learned |= np.array([file in without_hashes for file in files], bool)
     is_learned &= np.array([file not in later for file in files], bool)
     held = held_out_rows(run.path / str(version.prepared)).read()

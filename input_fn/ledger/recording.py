@@ -64,7 +64,10 @@ class _Hashes:
         batch, hashes = parsed.block, row_hashes(parsed, log.weight_scale)
         arrays = label_arrays(batch, schema.labels, batch.weights)
         for day, rows in rows_by_day(batch, log.clock):
-            self._add([Part.of(batch.path, day, hashes[rows]).changed(known_until=log.known_until)])
+            paths, files = batch.files
+            for file in np.unique(files[rows]):
+                part = Part.of(paths[file], day, hashes[rows[files[rows] == file]])
+                self._add([part.changed(known_until=log.known_until)])
             self._add_period(_period_of(arrays.taken(rows), day, schema.labels))
 
     def merge(self, later: "_Hashes") -> None:

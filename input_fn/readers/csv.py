@@ -20,6 +20,10 @@ from input_fn.source import RawBatch, Source
 
 _HEAD_ROWS = 100
 _CRITEO_FEATURES = [*(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
+_FIRST_LINE = re.compile(rb"([^\r\n]+)(?:\r\n|\r|\n)")
+# By a header's line and --names. A log's files mostly share one, and sniffing each takes long.
+_plain_headers: dict[tuple[bytes, tuple[str, ...] | None] | None, tuple[Dialect, list[str]]] = {}
+_MOST_PLAIN_HEADERS = 64
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+\s*")
 
 
@@ -33,10 +37,26 @@ def read(file: LogFile, source: Source) -> Iterator[RawBatch]:
 
 
 def read_criteo(file: LogFile, source: Source) -> Iterator[RawBatch]:
-    """Tabs, no header, no quotes; 13 counts and 26 categories. The test file has no label."""
     chunks = read_chunks(file)
-    if not (head := next(chunks, None)):
-        return
+    if head := next(chunks, None):
+        layout = _criteo_layout(file, source, head)
+        yield from map_ahead(layout.parse, in_span(file, chain([head], chunks)))
+
+
+def only_chunk(
+    file: LogFile, source: Source, is_criteo: bool
+) -> tuple[DelimitedFile, Chunk] | None:
+    """Return a file's layout and its rows of data, if they are all in one chunk."""
+    chunks = list(islice(read_chunks(file), 2))
+    if len(chunks) != 1:
+        return None
+    if is_criteo:
+        return _criteo_layout(file, source, chunks[0]), chunks[0]
+    return _layout(file, source, iter(chunks))
+
+
+def _criteo_layout(file: LogFile, source: Source, head: Chunk) -> DelimitedFile:
+    """Tabs, no header, no quotes; 13 counts and 26 categories. The test file has no label."""
     # A vote, so that a malformed first row does not shift every column.
     lines = head.data.splitlines()[:_HEAD_ROWS]
     votes = Counter(line.count(b"\t") + 1 for line in lines if line.strip())
@@ -48,8 +68,7 @@ def read_criteo(file: LogFile, source: Source) -> Iterator[RawBatch]:
         )
     header = [source.label, *_CRITEO_FEATURES] if labelled >= unlabelled else _CRITEO_FEATURES
     names = column_names(header, str(file))
-    layout = DelimitedFile(file, source, Dialect("\t", quoted=False), names, len(names))
-    yield from map_ahead(layout.parse, in_span(file, chain([head], chunks)))
+    return DelimitedFile(file, source, Dialect("\t", quoted=False), names, len(names))
 
 
 def names(file: LogFile, source: Source) -> list[str]:
@@ -63,6 +82,31 @@ def _layout(
     """Read the first chunk. Return what it shows of the file, and its rows of data."""
     if not (head := next((chunk for chunk in chunks if not chunk.data.isspace()), None)):
         return None
+    first_line = _FIRST_LINE.match(head.data)
+    key = (first_line[1], source.names) if first_line else None
+    if key in _plain_headers and first_line and b'\\"' not in head.data:
+        dialect, names = _plain_headers[key]
+        body = Chunk(head.data[first_line.end() :], head.line + 1)
+        if len(next(dialect.rows(body), Row(0, 0, "", names)).cells or ()) == len(names):
+            return DelimitedFile(file, source, dialect, names, len(names)), body
+    found = _sniffed_layout(file, source, head)
+    if found and key and _is_plain(*found, head):
+        if len(_plain_headers) >= _MOST_PLAIN_HEADERS:
+            _plain_headers.clear()
+        _plain_headers[key] = found[0].dialect, found[0].names
+    return found
+
+
+def _is_plain(layout: DelimitedFile, body: Chunk, head: Chunk) -> bool:
+    """Tell whether the first line is a header that says all there is to know of the layout."""
+    dialect, header = layout.dialect, next(layout.dialect.rows(head)).cells or []
+    is_usual = dialect == Dialect(dialect.separator) and body.line == head.line + 1
+    return is_usual and all(header) and 1 < len(header) == len(layout.names) == layout.width
+
+
+def _sniffed_layout(
+    file: LogFile, source: Source, head: Chunk
+) -> tuple[DelimitedFile, Chunk] | None:
     dialect, head = sniff(head)
     rows = list(islice((row for row in dialect.rows(head) if not row.is_blank), _HEAD_ROWS))
     if not rows:

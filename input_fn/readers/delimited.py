@@ -41,6 +41,13 @@ class DelimitedFile:
         if cells is None:
             data, skipped = self._drop_bad_rows(chunk)
             cells = self._read(data, step=len(data))
+        return self._batch(chunk, cells, skipped)
+
+    def parse_if_flawless(self, chunk: Chunk) -> RawBatch | None:
+        cells = self._read_flawless(chunk.data)
+        return None if cells is None else self._batch(chunk, cells, skipped=0)
+
+    def _batch(self, chunk: Chunk, cells: list[pa.DictionaryArray], skipped: int) -> RawBatch:
         if self.dialect.long_separator:
             cells = list(map(self._with_quoted_separators, cells))
         written = dict(zip(self.names, cells, strict=False))

@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import pyarrow as pa
 
 from feature_builder.errors import InputError, suggestion
 from input_fn.files import LogFile, list_files
-from input_fn.readers import csv, jsonl, libsvm, sparse, tables, vw
+from input_fn.readers import csv, jsonl, libsvm, small_files, sparse, tables, vw
 from input_fn.readers.formats import format_of
 from input_fn.readers.names import column_names, match_names
 from input_fn.source import FileRanges, RawBatch, Source
@@ -64,16 +63,26 @@ def _blocks(source: Source) -> Iterator[RawBatch]:
     """Yield blocks that have the columns of all the files, each under one spelling."""
     ranges = source.ranges or files_of(source)
     spellings = dict.fromkeys([*ranges.declared, *ranges.spellings])
-    for file, format_name in ranges.files:
-        file.check_pin()
-        for block in FORMATS[format_name](file, source):
-            if not block.rows and not block.skipped:
-                continue
-            block = _with_partitions(block, file)
+    for block in _blocks_of_files(ranges, source):
+        if block.rows or block.skipped:
             if not block.case_sensitive:
                 block = _spelled_as(list(spellings), block)
                 spellings |= dict.fromkeys(block.columns)
             yield _with_columns(block, ranges.declared)
+
+
+def _blocks_of_files(ranges: FileRanges, source: Source) -> Iterator[RawBatch]:
+    for run in small_files.in_runs(ranges.files, source):
+        if isinstance(run, tuple):
+            file, format_name = run
+            file.check_pin()
+            yield from (
+                _with_partitions(each, [file]) for each in FORMATS[format_name](file, source)
+            )
+        elif len(run) > 1 and (block := small_files.read_together(run)):
+            yield _with_partitions(block, [each.file for each in run])
+        else:
+            yield from (_with_partitions(each.layout.parse(each.body), [each.file]) for each in run)
 
 
 def files_of(source: Source) -> FileRanges:
@@ -89,9 +98,12 @@ def files_of(source: Source) -> FileRanges:
 
 def _declared_columns(files: list[tuple[LogFile, str]], source: Source) -> list[str]:
     """Return the columns of all the files, as first spelt. No file may lack the label."""
-    union: dict[str, None] = {}
+    union, last = dict[str, None](), None
     for file, format_name in files:
         header = _HEADERS[format_name](file, source) if format_name in _HEADERS else []
+        if (seen := (header, list(file.partitions))) == last:
+            continue
+        last = seen
         for names in (column_names(header, str(file)), file.partitions):
             known = set(match_names(union, names).values())
             union |= dict.fromkeys(name for name in names if name not in known)
@@ -100,16 +112,13 @@ def _declared_columns(files: list[tuple[LogFile, str]], source: Source) -> list[
     return [name for name in union if name not in label and name not in outer]
 
 
-def _with_partitions(block: RawBatch, file: LogFile) -> RawBatch:
+def _with_partitions(block: RawBatch, files: Sequence[LogFile]) -> RawBatch:
     """A column of the file itself wins over a folder of the same name."""
-    stored = match_names(file.partitions, block.columns)
-    first = pa.array(np.zeros(block.rows, np.int32))
-    added = {
-        name: pa.DictionaryArray.from_arrays(first, [value.strip()])
-        for name, value in file.partitions.items()
-        if name not in stored
-    }
-    return replace(block, columns=block.columns | added, outer=file.outer.intersection(added))
+    stored, added = match_names(files[0].partitions, block.columns), {}
+    for name in (name for name in files[0].partitions if name not in stored):
+        values = pa.array([file.partitions[name].strip() for file in files]).dictionary_encode()
+        added[name] = values.take(block.files[1])
+    return replace(block, columns=block.columns | added, outer=files[0].outer.intersection(added))
 
 
 def _spelled_as(names: list[str], block: RawBatch) -> RawBatch:
