@@ -76,7 +76,7 @@ def write_for_peers(folder: Path) -> tuple[float, np.ndarray]:
     runtime.configure()
     from input_fn.dataset import input_fn
     from input_fn.manifest import Prepared
-    from model_fn.core.metrics import entropy
+    from model_fn.core.scale import entropy
 
     prepared = Prepared.load(folder)
     for part, records in {"valid": prepared.valid, "train": prepared.train}.items():

@@ -5,18 +5,18 @@ import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
-
-import tensorflow as tf
+from typing import TYPE_CHECKING, Any, Self
 
 from ctr_estimator.system import runtime
 from ctr_estimator.system.memory import cells_per_row
 from feature_builder.layout import Layout
-from feature_builder.ops.tensorflow import session_config
 from feature_builder.schema import Schema
-from model_fn.core.metrics import entropy
+from model_fn.core.scale import entropy
 from model_fn.registry import BLEND, LABELS, ModelSpec, spec_of
 from model_fn.settings import Settings
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 _CELLS_AT_ONCE = 4_000_000
 _ROWS_AT_ONCE = 65_536
@@ -125,11 +125,15 @@ class Model:
 
     def estimator(
         self, folder: Path, summary_steps: int | None = None, servers: int = 0
-    ) -> tf.estimator.Estimator:
+    ) -> "tf.estimator.Estimator":
         """Checkpoints are left to `Recorder`, which takes them where a run can resume.
 
         Without the number of `servers`, it runs on this machine alone, whatever TF_CONFIG says.
         """
+        import tensorflow as tf  # which scoring with an ONNX file does without
+
+        from feature_builder.ops.tensorflow import session_config
+
         with contextlib.nullcontext() if servers else runtime.without_tf_config():
             config = tf.estimator.RunConfig(
                 model_dir=str(folder),

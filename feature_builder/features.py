@@ -21,7 +21,6 @@ from feature_builder.kinds.counted import binned
 from feature_builder.ops import Coded, Ops, Raw, each_value, fitted
 from feature_builder.ops.tensorflow import TensorFlowOps
 from feature_builder.schema import Schema
-from feature_builder.trees import graph
 
 _WATCHED_ENTRIES = 64
 
@@ -76,9 +75,9 @@ class Features:
         leaf_ids = []
         for name, forest in self.schema.margins.items():
             inputs = self._tree_inputs(raw, local, forest.inputs, forest)
-            leaves, encoded[name] = graph.walk(forest.trees, inputs, not self.ops.has_loops)
+            leaves, encoded[name] = self.ops.walk(forest.trees, inputs, len(fields) - len(local))
             if len(fields) > len(local):
-                leaf_ids.append(leaves[:, : len(fields) - len(local)] + FIRST_VALUE)
+                leaf_ids.append(leaves + FIRST_VALUE)
         first_ids = np.array([field.runs[0][0] for field in fields], np.int32)[owners]
         scales = np.array([field.scale for field in fields], np.float32)[owners]
         watched = watched_slots(self.schema, ragged)
@@ -209,7 +208,7 @@ class Features:
             if schema.column(group[0]).form is Form.NUMBER and isinstance(raw.get(group), Coded):
                 numbers = tf.unstack(each_value(raw[group], tf.identity), len(group))
                 raw = {**raw, **dict(zip(group, numbers, strict=True))}
-        combined = _combined_ids(combinations_of(inputs), local)
+        combined = _combined_ids(combinations_of(inputs), local, self.ops)
         # One op takes all of the counters, which come together.
         counted = [item.field for item in inputs if item.view == "counter"]
         for item in inputs:
@@ -255,17 +254,19 @@ def _side_by_side(parts: Iterable[tf.Tensor]) -> tf.Tensor:
 
 
 def _combined_ids(
-    combinations: Sequence[Combination], local: ByField
+    combinations: Sequence[Combination], local: ByField, ops: Ops
 ) -> dict[str | Combination, tf.Tensor]:
     """Return the local ids [B] of the fields and of the combinations."""
     ids = dict[str | Combination, tf.Tensor](local.items())
     for length in sorted({len(each.fields) for each in combinations}):
         level = [each for each in combinations if len(each.fields) == length]
-        ids |= zip(level, tf.unstack(_level_ids(level, ids), len(level)), strict=True)
+        ids |= zip(level, tf.unstack(_level_ids(level, ids, ops), len(level)), strict=True)
     return ids
 
 
-def _level_ids(level: Sequence[Combination], ids: dict[str | Combination, tf.Tensor]) -> tf.Tensor:
+def _level_ids(
+    level: Sequence[Combination], ids: dict[str | Combination, tf.Tensor], ops: Ops
+) -> tf.Tensor:
     """Return [C, B], by one search of all their vocabularies laid end to end."""
     first_size, second_size = np.array([each.sizes for each in level]).T[:, :, np.newaxis]
     first, second = (
@@ -277,11 +278,9 @@ def _level_ids(level: Sequence[Combination], ids: dict[str | Combination, tf.Ten
     spans, lengths = first_size * second_size, np.array([[len(each.keys)] for each in level])
     first_keys, first_places = spans.cumsum(0) - spans, lengths.cumsum(0) - lengths
     keys = np.concatenate([c.keys + start for c, start in zip(level, first_keys, strict=True)])
-    table, wanted = tf.constant(keys), tf.reshape(first * second_size + second + first_keys, [-1])
-    places = tf.minimum(tf.searchsorted(table, wanted), len(keys) - 1)
-    is_known = tf.reshape(tf.equal(tf.gather(table, places), wanted), tf.shape(first))
-    own_places = tf.reshape(places, tf.shape(first)) - first_places.astype(np.int32)
-    return tf.where(is_known, own_places + FIRST_VALUE, RARE)
+    wanted = tf.reshape(first * second_size + second + first_keys, [-1])
+    places = tf.reshape(ops.find(wanted, keys), tf.shape(first))
+    return tf.where(places >= 0, places - first_places.astype(np.int32) + FIRST_VALUE, RARE)
 
 
 def _bag(chosen: np.ndarray, size: int, ids: tf.Tensor, values: tf.Tensor) -> tf.Tensor:

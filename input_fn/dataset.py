@@ -25,6 +25,7 @@ def input_fn(
     first_epoch: int = 0,
     dropout: Dropout | None = None,
     as_stored: bool = False,
+    shards: list[dict[str, np.ndarray]] | None = None,
 ) -> tf.data.Dataset:
     """Return batches of (features, labels). An epoch's last batch may be short.
 
@@ -33,7 +34,8 @@ def input_fn(
     For training, pass the prepared data's `dropout`, which teaches the model its unseen ids.
 
     Our models are quicker on rows `as_stored`: ragged if there are lists, as `Features.encode`
-    describes, and with `values` [S] if every row has the same.
+    describes, and with `values` [S] if every row has the same. The `shards` of
+    `Records.in_memory` give the same batches, and save reading the files in each epoch.
     """
     files = tf.constant([str(path) for path in records.files], tf.string)
 
@@ -53,6 +55,10 @@ def input_fn(
             return _whole_shard(files[place], records)
 
         @_plain
+        def held_shard(place: tf.Tensor) -> Tensors:
+            return _held_shard(place, shards or [])
+
+        @_plain
         def mix(place: tf.Tensor, rows: Tensors) -> Tensors:
             if dropout:
                 dropout_key = tf.cast(tf.stack([seed, key, place]), tf.int64)
@@ -62,10 +68,11 @@ def input_fn(
             return _gathered(rows, order(tf.size(rows["labels"]), key + 1 + place))
 
         places = order(len(records.files), key) if shuffle else tf.range(len(records.files))
-        shards = tf.data.Dataset.from_tensor_slices(places).flat_map(read_shard)
+        in_turn = tf.data.Dataset.from_tensor_slices(places)
+        read = in_turn.map(held_shard) if shards else in_turn.flat_map(read_shard)
         if records.padding:  # reading and mixing then take about as long as each other
-            shards = shards.prefetch(1)
-        mixed = shards.enumerate().map(mix).prefetch(1)
+            read = read.prefetch(1)
+        mixed = read.enumerate().map(mix).prefetch(1)
         if records.padding:
             return _ragged_batches(mixed, batch_size, records.rows)
         return mixed.rebatch(batch_size)
@@ -109,6 +116,16 @@ def _whole_shard(file: tf.Tensor, records: Records) -> tf.data.Dataset:
     if records.padding:  # `rebatch` copies less, but needs arrays of one length
         return blocks.batch(_MOST_BLOCKS).map(ragged)
     return blocks.map(padded).rebatch(_MOST_ROWS)
+
+
+def _held_shard(place: tf.Tensor, shards: list[dict[str, np.ndarray]]) -> Tensors:
+    like = shards[0]
+    dtypes = [array.dtype for array in like.values()]
+    arrays = tf.numpy_function(lambda n: list(shards[n].values()), [place], dtypes, stateful=False)
+    return {
+        name: tf.ensure_shape(x, [None, *like[name].shape[1:]])
+        for name, x in zip(like, arrays, strict=True)
+    }
 
 
 def _with_dropout(rows: Tensors, dropout: Dropout, key: tf.Tensor, records: Records) -> tf.Tensor:

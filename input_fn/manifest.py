@@ -1,6 +1,7 @@
 """A folder of prepared data: its schema, its TFRecords, and what was found on the way."""
 
 import dataclasses
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -52,6 +53,11 @@ class Prepared:
         self.train = manifest.train.under(folder)
         self.valid = manifest.valid.under(folder)
         self.spare = manifest.spare.under(folder)
+
+    @cached_property
+    def train_in_memory(self) -> list[dict[str, np.ndarray]]:
+        """Read once for all trials and epochs."""
+        return self.train.in_memory()
 
     def of_label(self, label: Label) -> "Prepared":
         """Return the rows as one label's model sees them. `input_fn` needs a `copied` one."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from pydantic import BaseModel, Field
 
 from feature_builder.batch import BY_SLOT, EncodedBatch
@@ -75,6 +76,14 @@ class Records(BaseModel, frozen=True):
         copy = writer.close()
         return copy if copy.rows else self.with_shards([])
 
+    def in_memory(self) -> list[dict[str, np.ndarray]]:
+        """Return the arrays of each shard, as `input_fn` would read them."""
+        shards, as_stored = [], self.model_copy(update={"values": None})
+        for shard in self.shards:
+            parts = [rows.as_arrays() for rows in as_stored.with_shards([shard]).batches()]
+            shards.append({name: _aligned([own[name] for own in parts]) for name in self.arrays})
+        return shards
+
     def check(self) -> None:
         """Read every shard. `tf.data` takes one that is cut between two records for whole."""
         for _ in self.model_copy(update={"values": None}).batches():
@@ -98,6 +107,15 @@ def _read_shard(path: Path, slots: int, padding: np.ndarray) -> Iterator[Encoded
             is_padded = name in BY_SLOT and "lengths" not in features
             arrays[name] = array.reshape(-1, slots) if is_padded else array
         yield EncodedBatch.from_arrays(arrays, padding)
+
+
+def _aligned(parts: list[np.ndarray]) -> np.ndarray:
+    """Join them on a cache line, as Arrow allocates. TensorFlow would copy any other array."""
+    dtype = (
+        np.promote_types(parts[0].dtype, np.int32) if parts[0].dtype.kind == "u" else parts[0].dtype
+    )
+    room = pa.allocate_buffer(sum(part.size for part in parts) * dtype.itemsize)
+    return np.concatenate(parts, out=np.frombuffer(room, dtype).reshape(-1, *parts[0].shape[1:]))
 
 
 def dtype_of(array: str) -> type:

@@ -22,6 +22,7 @@ from ctr_estimator.system import runtime
 # Tests run side by side, and OpenMP's spinning would slow them tenfold.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 runtime.configure()
+gc.set_threshold(100_000)  # as the command line does
 USUAL_ENVIRONMENT = dict(os.environ)
 # These suit many small graphs. `spawn` runs commands without them, as users do.
 runtime.leave_out_onednn()

@@ -48,6 +48,7 @@ def main() -> NoReturn:
         signal.signal(number, interrupt)
     sys.unraisablehook = resend_lost_signal
     runtime.follow_cpu_quota()
+    gc.set_threshold(100_000)  # imports and graphs make millions of objects that all stay alive
     status = run(sys.argv[1:])
     gc.freeze()  # or Python spends a second collecting TensorFlow's modules on its way out
     sys.exit(status)
@@ -70,9 +71,8 @@ def run(arguments: list[str]) -> int:
         return status
 
     try:
-        status = _parser(only_serve=arguments[0] == "serve").main(
-            arguments, standalone_mode=False, obj=console
-        )
+        parser = _parser(only=arguments[0] if arguments[0] in COMMANDS else None)
+        status = parser.main(arguments, standalone_mode=False, obj=console)
         sys.stdout.flush()
     except Interrupted as stop:
         print("Interrupted. Run the same command to go on.", file=sys.stderr)
@@ -95,14 +95,14 @@ def run(arguments: list[str]) -> int:
 
 
 @functools.cache
-def _parser(only_serve: bool) -> Any:
-    """The other commands import Arrow and pandas, which a server would hold in memory for good."""
+def _parser(only: str | None) -> Any:
+    """Other commands take time to import, and a server would hold their libraries for good."""
     app = typer.Typer(
         help=_HELP, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}
     )
-    for name in ["serve"] if only_serve else COMMANDS:
+    for name in [only] if only else COMMANDS:
         app.command(name)(pkgutil.resolve_name(f"{__name__}.{COMMANDS[name]}"))
-    if not only_serve:
+    if not only:
         app.add_typer(pkgutil.resolve_name(f"{__name__}.experiments:studies"), name="study")
     return typer.main.get_group(app)
 

@@ -34,6 +34,7 @@ from ctr_estimator.system.views import Result, Table
 from feature_builder.errors import InputError
 
 if TYPE_CHECKING:
+    from ctr_estimator.scoring.log_scorer import LogScorer
     from ctr_estimator.scoring.scorer import Scorer
 
 Command = Callable[..., None]
@@ -95,6 +96,17 @@ class Invocation:
         from ctr_estimator.scoring.scorer import Scorer
 
         return Scorer.open(model_dir, version, threads)
+
+    def log_scorer(
+        self, model_dir: Path, version: int | None, threads: int | None, data: list[str]
+    ) -> "LogScorer":
+        """Return whichever scorer would be done with this log sooner."""
+        runtime.limit_threads(threads)
+        self.open_run(model_dir, version)
+        from ctr_estimator.serving.onnx_scorer import OnnxScorer
+
+        quick = OnnxScorer.if_quicker(model_dir, version, threads, data)
+        return quick or self.scorer(model_dir, version, threads)
 
     def report(self, result: Result, show: Callable[[], None]) -> None:
         """Print the result as JSON, or let `show` print it for a person."""

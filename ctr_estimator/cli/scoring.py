@@ -1,4 +1,4 @@
-"""The commands that score rows. Each imports TensorFlow only once it runs."""
+"""The commands that score rows. Each imports TensorFlow only if it needs it."""
 
 import dataclasses
 import functools
@@ -54,7 +54,10 @@ def evaluate(
 ) -> None:
     """Print the metrics of the exported model on a labelled log."""
     _check_replay(replay, data)
-    scorer, console = call.scorer(model_dir, model_version, threads), call.console
+    scorer, console = (
+        call.log_scorer(model_dir, model_version, threads, [] if replay else data),
+        call.console,
+    )
     from ctr_estimator.data import held_out
     from ctr_estimator.scoring.baseline import compare_with_baseline, verdict
     from ctr_estimator.scoring.drift import Drift
@@ -129,7 +132,7 @@ def predict(
     from ctr_estimator.scoring.outputs import Output
 
     target = Output.named(output)
-    scorer = call.scorer(model_dir, model_version, threads)
+    scorer = call.log_scorer(model_dir, model_version, threads, [] if replay else data)
     console = call.console if output else Console()
     from ctr_estimator.data import held_out, logs
     from ctr_estimator.scoring.drift import Drift

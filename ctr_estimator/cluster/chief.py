@@ -28,8 +28,8 @@ from ctr_estimator.run.directory import RunDir
 from ctr_estimator.system.console import Console
 from ctr_estimator.system.signals import interrupt
 from ctr_estimator.train import one_model, pipeline
-from ctr_estimator.train.checkpoints import Recorder, summary_steps
 from ctr_estimator.train.epochs import Context, EpochHook
+from ctr_estimator.train.recorders import Recorder, summary_steps
 from feature_builder.errors import InputError
 from input_fn.files import list_files
 from input_fn.manifest import Prepared
@@ -177,7 +177,7 @@ class _ClusterEpochHook(EpochHook):
         self._validator = validator
 
     def _validate(self) -> dict[str, Any]:
-        return self._validator.metrics(self._graph, self._valid)
+        return self._validator.metrics(self._graph, self._meter, self._valid)
 
 
 class _ChiefHook(TrainerHook):

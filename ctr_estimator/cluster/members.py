@@ -23,8 +23,8 @@ from ctr_estimator.estimator import Model
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.run.migrations.prepared import load_prepared
 from ctr_estimator.run.version import Version
-from ctr_estimator.scoring.evaluate import evaluate
-from ctr_estimator.scoring.scorer import EvalGraph, Scorer
+from ctr_estimator.scoring.scorer import EvalGraph
+from ctr_estimator.scoring.summaries import evaluate_to
 from ctr_estimator.system import runtime
 from ctr_estimator.system.console import Console, number
 from ctr_estimator.train.pipeline import use_kernel
@@ -62,8 +62,8 @@ def follow_checkpoints(heartbeats: MemberHeartbeats, console: Console) -> None:
 def _score(run: RunDir, checkpoint: str, console: Console) -> None:
     model, prepared = _load_model(run)
     try:
-        scorer = Scorer(Version(run, model, run.path / checkpoint, prepared.folder))
-        metrics = evaluate(scorer, VALIDATION, console, "eval_evaluator")
+        version = Version(run, model, run.path / checkpoint, prepared.folder)
+        metrics = evaluate_to("eval_evaluator", version, VALIDATION, console, None)
     except (tf.errors.OpError, ValueError):
         if RunDir.open(run.path).state.progress.latest == checkpoint:
             raise

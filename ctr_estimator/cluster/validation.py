@@ -9,6 +9,7 @@ import numpy as np
 
 from ctr_estimator.cluster.heartbeats import POLL_SECONDS, ChiefHeartbeats, Validation
 from ctr_estimator.run.directory import RunDir
+from ctr_estimator.scoring.meter import Meter
 from ctr_estimator.scoring.scorer import EvalGraph
 from ctr_estimator.system.console import Console
 from feature_builder.batch import EncodedBatch
@@ -32,12 +33,12 @@ class ClusterValidator:
         self._heartbeats, self._trainers, self._run = heartbeats, trainers, run
         self._while_waiting, self._console = while_waiting, console
 
-    def metrics(self, graph: EvalGraph, records: Records) -> dict[str, object]:
+    def metrics(self, graph: EvalGraph, meter: Meter, records: Records) -> dict[str, object]:
         with self._run.scratch("cluster") as folder:
             request = Validation(folder=folder, trainers=min(self._trainers, records.rows))
             self._heartbeats.post(validation=request)
             try:
-                return graph.meter.over(self._scored(graph, records, request))
+                return meter.over(self._scored(graph, records, request))
             finally:
                 self._heartbeats.post(validation=None)
 

@@ -1,12 +1,13 @@
 """Make one version of several. In its checkpoint, each of them has a scope of its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import tensorflow as tf
 
 from ctr_estimator.estimator import Model
 from ctr_estimator.run import files
+from ctr_estimator.run.checkpoint import save_op
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.run.version import Version
 from feature_builder.ops.tensorflow import session_config
@@ -46,7 +47,7 @@ def _merge_checkpoints(run: RunDir, members: Mapping[str, Path], merged: str) ->
         tf.compat.v1.Session(config=session_config()) as session,
     ):
         parts = [str(scratch / str(number)) for number in range(1 + len(members))]
-        session.run(_saved(parts[0], [_STEP], [tf.constant(steps, tf.int64)]))
+        session.run(save_op(parts[0], [_STEP], [tf.constant(steps, tf.int64)]))
         for part, (member, source) in zip(parts[1:], members.items(), strict=True):
             dtypes = tf.train.load_checkpoint(str(source)).get_variable_to_dtype_map()
             # Learning goes on from the averages, so the running weights are of no more use.
@@ -57,7 +58,7 @@ def _merge_checkpoints(run: RunDir, members: Mapping[str, Path], merged: str) ->
                 shape_and_slices=[""] * len(names),
                 dtypes=[dtypes[name] for name in names],
             )
-            session.run(_saved(part, [f"{member}/{name}" for name in names], tensors))
+            session.run(save_op(part, [f"{member}/{name}" for name in names], tensors))
         prefix = run.path / merged
         session.run(
             tf.raw_ops.MergeV2Checkpoints(
@@ -65,9 +66,3 @@ def _merge_checkpoints(run: RunDir, members: Mapping[str, Path], merged: str) ->
             )
         )
     files.flush([*prefix.parent.glob(f"{prefix.name}.*"), prefix.parent])
-
-
-def _saved(prefix: str, names: Sequence[str], tensors: Sequence[tf.Tensor]) -> tf.Operation:
-    return tf.raw_ops.SaveV2(
-        prefix=prefix, tensor_names=names, shape_and_slices=[""] * len(names), tensors=tensors
-    )

@@ -25,7 +25,7 @@ from ctr_estimator.system.memory import check_memory
 from ctr_estimator.system.views import Result, Table
 from ctr_estimator.train import one_model
 from ctr_estimator.train.defaults import default_settings
-from ctr_estimator.train.search import Trials
+from ctr_estimator.train.trials import Trials
 from feature_builder.errors import InputError
 from input_fn.manifest import Prepared
 

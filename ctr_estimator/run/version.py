@@ -1,31 +1,24 @@
-"""A model that a run has trained, with its weights."""
+"""A model that a run has trained, with its weights. Only those need TensorFlow."""
 
-import collections
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-import tensorflow as tf
 
 from ctr_estimator.estimator import Model
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.run.migrations.prepared import load_schema, stored_clock, stored_profile
 from ctr_estimator.run.state import Published
 from ctr_estimator.system import runtime
-from feature_builder.errors import stored
 from feature_builder.forest import lightgbm_file
-from feature_builder.ops.tensorflow import session_config
 from feature_builder.profile import Profile
 from input_fn.clock import Clock
 from input_fn.enrich.table import LEARNED, Table
 from input_fn.enrich.tables import Tables
 from input_fn.manifest import Manifest, Prepared
-from model_fn import kernels
 
 
 @dataclass(frozen=True)
@@ -45,17 +38,31 @@ class Version:
     @classmethod
     def of(cls, run: RunDir, number: int | None, threads: int | None = None) -> Self:
         """Return a published version, set up to score on this machine. The run takes its config."""
+        from ctr_estimator.run.checkpoint import check_checkpoint
+        from model_fn import kernels
+
+        version = cls.without_weights(run, number, threads)
+        check_checkpoint(version.checkpoint)
+        fused = version.model.settings.fused and not kernels.unavailable()
+        return dataclasses.replace(version, model=version.model.with_settings(fused=fused))
+
+    @classmethod
+    def without_weights(cls, run: RunDir, number: int | None, threads: int | None) -> Self:
+        """As `of`, for a caller that will not read the checkpoint."""
         record = run.published(number)
         run.state.follow(record)
         assert record.prepared and record.checkpoint and record.settings
         prepared, checkpoint = run.path / record.prepared, run.path / record.checkpoint
-        check_checkpoint(checkpoint)
         model = Model(run.state.config.model, load_schema(prepared), record.settings)
-        model = model.without_unused_trees().with_settings(
-            fused=record.settings.fused and not kernels.unavailable(),
-            threads=threads or runtime.default_threads(),
-        )
+        threads = threads or runtime.default_threads()
+        model = model.without_unused_trees().with_settings(threads=threads)
         return cls(run, model, checkpoint, prepared, record.number, run.path / record.table_folder)
+
+    def loaded(self) -> Self:
+        """Read now whatever scoring a log will need, since an update may delete those files."""
+        has_tables = self.counts or self.tables.sides
+        _ = self.profile, has_tables and self.clock
+        return self
 
     @property
     def record(self) -> Published:
@@ -92,6 +99,8 @@ class Version:
     @property
     def variables(self) -> dict[str, list[int]]:
         """The shape of each of its variables in the checkpoint."""
+        import tensorflow as tf
+
         saved = tf.train.list_variables(str(self.checkpoint))
         return {n.removeprefix(self.scope): shape for n, shape in saved if n.startswith(self.scope)}
 
@@ -134,34 +143,6 @@ class Version:
         return Table.load(file, self.model.schema) if file.exists() else None
 
     def table(self, name: str) -> np.ndarray:
+        from ctr_estimator.run.checkpoint import read_tensor
+
         return read_tensor(self.checkpoint, self.scope + name)
-
-
-def read_tensor(prefix: Path, name: str) -> np.ndarray:
-    (tensor,) = _read_tensors(prefix, [name])
-    return tensor
-
-
-def _read_tensors(prefix: Path, names: Sequence[str]) -> Iterator[np.ndarray]:
-    """Yield them one at a time. Unlike `tf.train.load_variable`, this makes no second copy."""
-    dtypes = tf.train.load_checkpoint(str(prefix)).get_variable_to_dtype_map()
-    with tf.Graph().as_default() as graph:
-        name_input = tf.compat.v1.placeholder(tf.string, [1])
-        restored = {
-            dtype: tf.raw_ops.RestoreV2(
-                prefix=str(prefix), tensor_names=name_input, shape_and_slices=[""], dtypes=[dtype]
-            )[0]
-            for dtype in {dtypes[name] for name in names}
-        }
-    with contextlib.closing(tf.compat.v1.Session(graph=graph, config=session_config())) as session:
-        for name in names:
-            yield np.asarray(session.run(restored[dtypes[name]], {name_input: [name]}))
-
-
-def check_checkpoint(prefix: Path) -> None:
-    """Read every tensor, which has a checksum. Estimator would take a lost checkpoint for none."""
-    with stored(Path(f"{prefix}.index")):
-        names = tf.train.load_checkpoint(str(prefix)).get_variable_to_shape_map()
-    shards = sorted(prefix.parent.glob(f"{prefix.name}.data-*"))
-    with stored(shards[0] if len(shards) == 1 else Path(f"{prefix}.data-*")):
-        collections.deque(_read_tensors(prefix, list(names)), maxlen=0)

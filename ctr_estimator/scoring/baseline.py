@@ -9,8 +9,8 @@ from scipy.special import logit
 from ctr_estimator.data.held_out import HeldOut
 from ctr_estimator.run.migrations.prepared import stored_clock
 from ctr_estimator.scoring.evaluate import plain_metrics
+from ctr_estimator.scoring.log_scorer import LogScorer
 from ctr_estimator.scoring.losses import Losses, paired_intervals
-from ctr_estimator.scoring.scorer import Scorer
 from ctr_estimator.system.console import Console
 from feature_builder.batch import EncodedBatch
 from feature_builder.errors import InputError, plural
@@ -27,7 +27,7 @@ _FEWEST_PERIODS = 6
 
 
 def compare_with_baseline(
-    scorer: Scorer, rows: HeldOut, column: str, console: Console
+    scorer: LogScorer, rows: HeldOut, column: str, console: Console
 ) -> dict[str, Any]:
     """Return the column's metrics, and the model's NE less the column's with a 95% interval."""
     if rows.parts is None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ctr_estimator.run.version import Version
 from feature_builder.counters import duration_name
-from input_fn.block_encoder import Notes
+from input_fn.block_parser import Notes
 from input_fn.enrich.events import at_scale
 from input_fn.enrich.replay import Events, Features
 from input_fn.enrich.table import Table

@@ -1,19 +1,16 @@
-"""`eval`: a model's metrics on labelled rows, for the user and for TensorBoard."""
+"""`eval`: a model's metrics on labelled rows. Nothing here imports TensorFlow."""
 
 import math
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from ctr_estimator.data.held_out import VALIDATION, HeldOut
+from ctr_estimator.data.held_out import HeldOut
 from ctr_estimator.run.state import Metrics, whole_if_near
-from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.drift import Drift
+from ctr_estimator.scoring.log_scorer import LogScorer
 from ctr_estimator.scoring.meter import Meter
-from ctr_estimator.scoring.scorer import Scorer
 from ctr_estimator.system.console import RANKING_HEADINGS, Console
 
 METRICS = ("rows", "auc", "pr_auc", "log_loss", "ne", "calibration", "accuracy")
@@ -22,34 +19,29 @@ _FAR_OFF = 0.05  # a smaller error in calibration is not worth a warning, howeve
 
 
 def evaluate(
-    scorer: Scorer,
-    rows: HeldOut,
-    console: Console,
-    curve: str | None = None,
-    drift: Drift | None = None,
+    scorer: LogScorer, rows: HeldOut, console: Console, drift: Drift | None = None
 ) -> Metrics:
-    """With a `curve`, the result also goes to that run of the TensorBoard.
+    """With a `drift`, which takes the rows in, the model's calibration is checked too."""
+    return by_label(scorer, measured(scorer, rows, console, drift))
 
-    With a `drift`, which takes the rows in, the model's calibration is checked too.
-    """
+
+def measured(
+    scorer: LogScorer, rows: HeldOut, console: Console, drift: Drift | None
+) -> list[dict[str, Any]]:
+    """Return what the `Meter` of each label has found."""
     labels, threads = scorer.schema.labels, scorer.model.settings.threads
     meters = [scorer.meter, *(Meter(label.rate, threads) for label in labels[1:])]
     clicks, variances = np.zeros((2, len(meters)))
     with console.progress("evaluating") as advance, ExitStack() as stack:
         values = [stack.enter_context(meter.measuring()) for meter in meters]
-        for scored in scorer.scored(scorer.batches(rows, drift)):
+        for encoded in scorer.batches(rows, drift):
+            scored = encoded | scorer.score(encoded)
             for place, batch in enumerate([scored.of_label(x.key) for x in labels] or [scored]):
                 meters[place].add(batch)
                 own = batch["labels"] * batch["weights"].astype(float)
                 clicks[place] += own.sum()
                 variances[place] += own @ np.where(batch["labels"] == 1, batch["weights"], 1)
             advance(scored.size)
-    if curve:
-        folder, checkpoint = scorer.version.run.path / curve, scorer.version.checkpoint
-        write_summaries(folder, values[0], checkpoint)
-        for label, own in zip(labels, values, strict=True) if len(labels) > 1 else ():
-            write_summaries(folder / label.key, own, checkpoint)
-        tf.compat.v1.summary.FileWriterCache.clear()
     console.warn_each(scorer.notes.drain())
     names = [f'{rows.name} for "{label.name}"' for label in labels] or [rows.name]
     for name, own, total, variance in zip(names, values, clicks, variances, strict=True):
@@ -57,7 +49,12 @@ def evaluate(
         if drift and 0 < total < own["rows"]:
             rate, lines = total / own["rows"], own["rows"] * total / variance
             _check_calibration(float(own["calibration"]), rate, lines, name, console)
-    metrics = plain_metrics(values[0])
+    return values
+
+
+def by_label(scorer: LogScorer, values: list[dict[str, Any]]) -> Metrics:
+    """Return the first label's metrics. If there are more, those of all are under `labels`."""
+    metrics, labels = plain_metrics(values[0]), scorer.schema.labels
     if len(labels) > 1:
         metrics["labels"] = {
             x.name: plain_metrics(own) for x, own in zip(labels, values, strict=True)
@@ -76,15 +73,6 @@ def _review(values: dict[str, Any], rows: str, console: Console) -> None:
         console.warn(f"there are only clicks in {rows}, so AUC is undefined.")
     elif values.get("groups_with_auc") == 0:
         console.warn(f"no group of {rows} has both a click and a non-click to rank.")
-
-
-def validate(version: Version, console: Console, review: bool = True) -> Metrics:
-    """Return the validation metrics. A `review` warns of leaks and of miscalibration."""
-    drift = Drift(version) if review else None
-    metrics = evaluate(Scorer(version), VALIDATION, console, "eval_best", drift)
-    if drift:
-        drift.report(console)
-    return metrics
 
 
 def _check_calibration(
@@ -108,17 +96,3 @@ def plain_metrics(values: dict[str, Any]) -> Metrics:
     metrics = {name: float(values[name]) for name in names if values.get(name) is not None}
     defined = {name: value for name, value in metrics.items() if math.isfinite(value)}
     return dict.fromkeys(names) | defined | {"rows": whole_if_near(metrics["rows"])}
-
-
-def write_summaries(folder: Path, values: dict[str, Any], checkpoint: Path) -> None:
-    summary = tf.compat.v1.Summary.FromString(values["pr_curve"])
-    summary.value[0].tag = "pr_curve"
-    metrics = plain_metrics(values)
-    for name, value in ({"loss": metrics["log_loss"]} | metrics).items():
-        if value is not None:
-            summary.value.add(tag=name, simple_value=value)
-    step = tf.train.load_variable(str(checkpoint), tf.compat.v1.GraphKeys.GLOBAL_STEP)
-    with tf.Graph().as_default():  # as this writer refuses to start in eager mode
-        writer = tf.compat.v1.summary.FileWriterCache.get(str(folder))
-    writer.add_summary(summary, step)
-    writer.flush()

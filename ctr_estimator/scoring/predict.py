@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctr_estimator.scoring.drift import Drift
+from ctr_estimator.scoring.log_scorer import LogScorer, Scores
 from ctr_estimator.scoring.outputs import Output, escaped, is_formula
-from ctr_estimator.scoring.scorer import Scorer, Scores
 from ctr_estimator.system.console import Console
 from feature_builder.errors import InputError
 from feature_builder.labels import output_names
@@ -20,7 +20,7 @@ from input_fn.source import RawBatch
 
 
 def write_predictions(
-    scorer: Scorer,
+    scorer: LogScorer,
     log: Log,
     output: Output,
     console: Console,

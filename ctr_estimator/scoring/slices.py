@@ -12,7 +12,7 @@ from ctr_estimator.data.held_out import HeldOut
 from ctr_estimator.data.logs import columns_named
 from ctr_estimator.scoring.evaluate import plain_metrics
 from ctr_estimator.scoring.groups import ScoredGroups
-from ctr_estimator.scoring.scorer import Scorer
+from ctr_estimator.scoring.log_scorer import LogScorer
 from ctr_estimator.system.console import Console
 from feature_builder.bins import Histogram, log_loss_sum
 from feature_builder.counts import Counts, Weights
@@ -35,7 +35,7 @@ _FREQUENT = 10  # rows; of very many values, the rarer ones are only sampled
 
 
 def evaluate_slices(
-    scorer: Scorer, rows: HeldOut, by: Sequence[str], group: str | None, console: Console
+    scorer: LogScorer, rows: HeldOut, by: Sequence[str], group: str | None, console: Console
 ) -> list[dict[str, Any]]:
     """Return each column's slices, and the ranking within them. `group` holds ids, not amounts."""
     breakdowns = []
@@ -49,7 +49,7 @@ def evaluate_slices(
 
 
 def _slices_by(
-    scorer: Scorer, rows: HeldOut, by: str, ranges: Bins | None, console: Console
+    scorer: LogScorer, rows: HeldOut, by: str, ranges: Bins | None, console: Console
 ) -> dict[str, Any]:
     with ScoredGroups(scorer.model.settings.threads) as groups, console.progress("slicing") as step:
         for part, cells in _with_cells(scorer.usable_parts(rows), by):
@@ -86,7 +86,7 @@ def _with_cells(parts: Iterator[RawBatch], by: str) -> Iterator[tuple[RawBatch, 
         raise no_such_column(part, by, "--by")
 
 
-def _ranges_of(scorer: Scorer, rows: HeldOut, by: str) -> Bins | None:
+def _ranges_of(scorer: LogScorer, rows: HeldOut, by: str) -> Bins | None:
     """A feature is a number if the model reads it so. Another column is judged as `train` would."""
     known = match_names([by], [column.name for column in scorer.schema.columns])
     if known and not isinstance(scorer.schema.column(known[by]), Numeric):

@@ -53,6 +53,7 @@ class Model:
         exported = ExportedColumns.load(folder, self.signature_defs[DEFAULT_SIGNATURE]["inputs"])
         graph = _load_graph(folder, exported, threads, runtime)
         self.runtime_title, self.click = graph.title, exported.click
+        self.gives_ids = bool(exported.columns)
         self.fractions = ColumnFractions(exported.columns, exported.counted_until)
         self._signatures = {}
         for name, definition in self.signature_defs.items():

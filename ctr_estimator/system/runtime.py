@@ -1,6 +1,5 @@
 """Set up the process before TensorFlow is imported."""
 
-import gc
 import importlib.metadata
 import logging
 import os
@@ -105,8 +104,6 @@ def importing_tensorflow() -> Iterator[None]:
 def configure(verbose: bool = False) -> None:
     """Set up a process that is ours alone."""
     check_tensorflow()
-    # Importing TensorFlow and building graphs make millions of objects that all stay alive.
-    gc.set_threshold(100_000)
     logging.getLogger("tensorflow").setLevel(logging.INFO if verbose else logging.CRITICAL)
     if not verbose:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

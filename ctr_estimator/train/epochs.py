@@ -14,10 +14,13 @@ from ctr_estimator.estimator import Model
 from ctr_estimator.run.state import Epoch, Progress
 from ctr_estimator.scoring.evaluate import plain_metrics
 from ctr_estimator.scoring.losses import Losses
+from ctr_estimator.scoring.meter import Meter
 from ctr_estimator.scoring.scorer import EvalGraph
-from ctr_estimator.train.checkpoints import NO_SUMS, Recorder, Sums, prepare_to_save
+from ctr_estimator.system.memory import memory_at_hand
+from ctr_estimator.train.checkpoints import can_be_copied, prepare_to_save
 from ctr_estimator.train.defaults import LARGE_LOG
 from ctr_estimator.train.offload import OffloadingSaver
+from ctr_estimator.train.recorders import NO_SUMS, Recorder, Sums, TrialRecorder
 from feature_builder.deadline import NO_DEADLINE, Deadline
 from feature_builder.errors import InputError
 from input_fn.dataset import input_fn
@@ -27,6 +30,7 @@ from model_fn.core.averaging import EpochAverage
 
 Context: TypeAlias = tf.estimator.SessionRunContext
 
+_MOST_BYTES_IN_MEMORY = 1e9  # of training rows
 _LEAST_GAIN = 2e-4  # a relative fall in NE, or in another metric's shortfall
 
 
@@ -72,7 +76,7 @@ class CountingHook(tf.estimator.SessionRunHook):
 
 
 class EpochHook(CountingHook):
-    """Adds each validation to `progress`. With no recorder, as in a trial, it saves nothing.
+    """Adds each validation to `progress`. With no recorder, it saves nothing.
 
     It validates after the first step past each of `Settings.validations_per_epoch` even marks, and
     only once if a step passes several. A cluster counts whole epochs, and validates at their ends.
@@ -87,7 +91,7 @@ class EpochHook(CountingHook):
         progress: Progress,
         metric: Metric,
         is_finished: Callable[[], bool],
-        recorder: Recorder | None = None,
+        recorder: Recorder | TrialRecorder | None = None,
         servers: int = 0,
         scratch: Path | None = None,
         deadline: Deadline = NO_DEADLINE,
@@ -97,6 +101,7 @@ class EpochHook(CountingHook):
         self._model, self._progress, self._servers = model, progress, servers
         self._epoch_rows, self._valid = prepared.train.rows, prepared.valid
         self._metric, self._is_finished, self._recorder = metric, is_finished, recorder
+        self._meter = Meter(model.layout.click_rate, model.settings.threads)
         self._marks = 1 if servers else model.settings.validations_per_epoch
         self._rows_validated = 0 if servers else progress.rows_validated
 
@@ -146,14 +151,16 @@ class EpochHook(CountingHook):
         )
         self.rows, self.seconds, self.weight, self.loss = NO_SUMS
         self._rows_validated = self._progress.rows_validated
+        is_last = self._is_finished() or self._deadline.has_passed
         if self._recorder:
-            self._recorder.after_epoch(session, values, self._metric)
-        if self._is_finished() or self._deadline.has_passed:
+            may_copy = not (self._servers or self._offloader) and can_be_copied(session.graph)
+            self._recorder.after_epoch(session, values, self._metric, may_copy, is_last)
+        if is_last:
             context.request_stop()
 
     def _validate(self) -> dict[str, Any]:
         if self._recorder or self._metric != "ne":
-            return self._graph.metrics(self._valid.batches())
+            return self._meter.over(self._graph.scored(self._valid.batches()))
         losses = Losses(self._graph.scored(self._valid.batches()))
         return {"rows": losses.rows, "ne": losses.mean / self._model.entropy}
 
@@ -171,8 +178,14 @@ def remaining_batches(
         first_epoch=done,
         dropout=prepared.dropout,
         as_stored=True,
+        shards=prepared.train_in_memory if _fits_in_memory(prepared) else None,
     )
     return batches.skip((progress.rows_validated + progress.partial[0]) // size)
+
+
+def _fits_in_memory(prepared: Prepared) -> bool:
+    size = sum(file.stat().st_size for file in prepared.train.files)
+    return size <= min(_MOST_BYTES_IN_MEMORY, memory_at_hand() / 16)
 
 
 def has_stalled(progress: Progress, metric: Metric, rows: int) -> bool:

@@ -4,6 +4,7 @@ It is the run's only model, or else the `member` of that name. Both steps resume
 """
 
 import functools
+import math
 
 import tensorflow as tf
 
@@ -11,15 +12,15 @@ from ctr_estimator.config import Config
 from ctr_estimator.data.warm_start import warm_start_source
 from ctr_estimator.estimator import Model
 from ctr_estimator.export import onnx
+from ctr_estimator.run.checkpoint import check_checkpoint
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.run.state import Progress
-from ctr_estimator.run.version import check_checkpoint
 from ctr_estimator.system import runtime
 from ctr_estimator.system.console import METRIC_HEADINGS, Console
 from ctr_estimator.system.memory import check_memory
-from ctr_estimator.train.checkpoints import Recorder, show_epoch, summary_steps
 from ctr_estimator.train.defaults import default_settings, has_kernel, has_ops
 from ctr_estimator.train.epochs import EpochHook, has_stalled, remaining_batches
+from ctr_estimator.train.recorders import Recorder, show_epoch, summary_steps
 from ctr_estimator.train.search import search_settings
 from ctr_estimator.train.warm_start import inherited_settings, save_first_checkpoint
 from feature_builder.deadline import NO_DEADLINE, Deadline
@@ -39,9 +40,10 @@ def train_model(
     deadline: Deadline,
     member: str = "",
 ) -> Model:
+    is_new = not run.state.learning_of(member).settings
     searching = deadline.after_fraction(_TIME_TO_SEARCH)
     model = choose_settings(run, prepared, console, fused=fused, deadline=searching, member=member)
-    if resume(run, model, prepared, console, member):
+    if resume(run, model, prepared, console, member, is_new):
         _train_epochs(run, model, prepared, console, deadline, member)
     show_ending(run, prepared, console, member)
     return model
@@ -78,18 +80,7 @@ def choose_settings(
         if source:
             state.progress.latest = save_first_checkpoint(run, source, model, prepared)
         elif config.trials:
-            # With leaves alone, their ratio would only repeat the other penalties.
-            fixed = {*given, "leaf_l2_ratio"} if config.leaves_only else {*given}
-            model, state.trials = search_settings(
-                model,
-                prepared,
-                console,
-                fixed=fixed,
-                metric=config.metric,
-                epochs=config.epochs,
-                has_kernel=has_kernel(config),
-                deadline=deadline,
-            )
+            model = _searched(run, model, prepared, console, deadline, member, bool(machines))
         else:
             state.trials = []
         state.settings = model.settings
@@ -97,16 +88,64 @@ def choose_settings(
     return model
 
 
+def _searched(
+    run: RunDir,
+    model: Model,
+    prepared: Prepared,
+    console: Console,
+    deadline: Deadline,
+    member: str,
+    is_cluster: bool,
+) -> Model:
+    """On one machine, the best trial becomes the training wherever it has seen the whole log."""
+    state, config = run.state.learning_of(member), run.state.config.of_member(member)
+    # With leaves alone, their ratio would only repeat the other penalties.
+    fixed = {*config.given_settings(), *["leaf_l2_ratio"] * config.leaves_only}
+    with run.scratch() as scratch:
+        found = search_settings(
+            model,
+            prepared,
+            console,
+            fixed=fixed,
+            metric=config.metric,
+            epochs=config.epochs,
+            has_kernel=has_kernel(config),
+            deadline=deadline,
+            rival=_best_of_other_members(run, member),
+            scratch=None if is_cluster else scratch,
+        )
+        state.settings, state.trials = found.model.settings, found.trials
+        if found.trained:
+            Recorder(run, console, member).adopt(found.trained)
+    return found.model
+
+
+def _best_of_other_members(run: RunDir, member: str) -> float:
+    """Return the least shortfall so far among the members of the same blend."""
+    config, label = run.state.config, member.rpartition("/")[0]
+    members = run.state.members.items() if config.spec.is_blend else ()
+    curves = [own.progress for name, own in members if name.rpartition("/")[0] == label]
+    return min((x for curve in curves for x in curve.shortfalls(config.metric)), default=math.inf)
+
+
 def resume(
-    run: RunDir, model: Model, prepared: Prepared, console: Console, member: str = ""
+    run: RunDir,
+    model: Model,
+    prepared: Prepared,
+    console: Console,
+    member: str = "",
+    is_new: bool = False,
 ) -> bool:
-    """Show the epochs so far, and tell whether the model has more to train."""
+    """Show the epochs so far, and tell whether the model has more to train.
+
+    The epochs of a model that `is_new` are those of its best trial.
+    """
     state, name = run.state.learning_of(member), member or run.path
     progress = state.progress
     finished = is_finished(progress, run.state.config.of_member(member), prepared.train.rows)
     if run.state.was_updated:
         console.say(f"{name} has been updated since it was trained, and trains no further.")
-    elif progress.epochs or progress.partial[0]:
+    elif (progress.epochs or progress.partial[0]) and not is_new:
         console.say(f"{name} has finished training." if finished else f"Resuming {name}.")
     for epoch in progress.epochs:
         show_epoch(console, epoch, is_first=epoch is progress.epochs[0])

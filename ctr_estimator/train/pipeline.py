@@ -12,13 +12,13 @@ from ctr_estimator.estimator import Model
 from ctr_estimator.export.columns import ONNX_FILE
 from ctr_estimator.export.publishing import delete_old_exports
 from ctr_estimator.export.release import release, release_again
+from ctr_estimator.run.checkpoint import check_checkpoint
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.run.members import NOT_SHOWN, member_results
 from ctr_estimator.run.state import Metrics
-from ctr_estimator.run.version import Version, check_checkpoint
+from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.drift import Drift
-from ctr_estimator.scoring.evaluate import evaluate, validate
-from ctr_estimator.scoring.scorer import Scorer
+from ctr_estimator.scoring.summaries import evaluate_to, validate
 from ctr_estimator.system.console import Console
 from ctr_estimator.train.members import Trainer
 from ctr_estimator.train.one_model import train_model, use_kernel
@@ -105,9 +105,7 @@ def _finish(
             console.say(
                 f"The test rows are replayed, with a refresh of the counters every {every}."
             )
-        exported.test = evaluate(
-            Scorer(version), rows, console, "eval_test", drift if export else None
-        )
+        exported.test = evaluate_to("eval_test", version, rows, console, drift if export else None)
         summary |= {"test": exported.test, "drift": drift.report(console)}
         run.commit()
     if not config.data:

@@ -1,19 +1,14 @@
-"""Short trials on validation rows choose the settings that no rule of thumb gets right.
+"""Short trials on validation rows choose the settings that no rule of thumb gets right."""
 
-A trial is pruned once its learning curve shows that it will not beat the best one so far.
-"""
-
-import contextlib
 import dataclasses
 import math
 import tempfile
-from collections.abc import Callable, Set
+from collections.abc import Set
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from ctr_estimator.config import Metric
 from ctr_estimator.estimator import Model
@@ -21,7 +16,8 @@ from ctr_estimator.run.state import Metrics, Progress, Trial, shortfall
 from ctr_estimator.system.console import Console
 from ctr_estimator.system.memory import cells_per_row, fits_in_memory
 from ctr_estimator.train.defaults import LARGE_LOG
-from ctr_estimator.train.epochs import Diverged, EpochHook, has_stalled, remaining_batches
+from ctr_estimator.train.recorders import TrialRecorder
+from ctr_estimator.train.trials import Pruner, Trials, starts_slower
 from feature_builder.deadline import NO_DEADLINE, Deadline
 from feature_builder.errors import plural
 from feature_builder.search import Changes, Search
@@ -36,104 +32,12 @@ _TYPICAL_EPOCHS = 5
 _FEWEST_TRIALS = 4
 _FEWEST_TO_JUDGE_BY = 50  # validation clicks; on fewer, the search would follow their noise
 _CLEAR_GAIN = 3e-4  # a smaller relative fall in NE, or in another metric's shortfall, is noise
+_LITTLE_WORK = 5e9  # about a second, which is not worth saving
+_LARGE_GAIN = 4e-3
 _NARROW_GAIN = 1e-3
 _MUCH_COSTLIER = 1.5
 
-_FEWEST_EPOCHS_TO_PRUNE = 3  # before that, curves often cross
-_RECENT = 0.8  # a curve's slope is taken since this fraction of the epochs so far
-_CLEARLY_BEHIND = 1e-3
-_RATES = ("learning_rate", "linear_rate")
-_PENALTIES = ("l2", "linear_l2", "leaf_l2_ratio")
-
-
-class Trials:
-    """Trains models on one log, for at most so many `epochs`, and saves nothing."""
-
-    def __init__(
-        self, prepared: Prepared, metric: Metric, epochs: int, deadline: Deadline = NO_DEADLINE
-    ) -> None:
-        self._prepared, self._metric, self._epochs = prepared, metric, epochs
-        self._deadline = deadline
-        self._input_fns: dict[tuple[int, int], Callable[[], tf.data.Dataset]] = {}
-        self._graph = tf.Graph()  # which owns the Python functions that they call
-
-    def learning_curve(self, model: Model, prune: Callable[[Progress], bool]) -> Progress:
-        """Train until the metric stalls, and return the validations."""
-        progress, prepared, metric = Progress(), self._prepared, self._metric
-        batches = self._input_fn(model)
-        model = dataclasses.replace(model, is_measured=metric != "ne")
-
-        def is_finished() -> bool:
-            return prune(progress) or has_stalled(progress, metric, prepared.train.rows)
-
-        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Diverged):
-            hook = EpochHook(
-                model,
-                prepared,
-                progress,
-                metric,
-                is_finished,
-                scratch=Path(folder),
-                deadline=self._deadline,
-            )
-            hook.train(model.estimator(Path(folder)), lambda: batches())
-        return progress
-
-    def _input_fn(self, model: Model) -> Callable[[], tf.data.Dataset]:
-        """Tracing it takes as long as a small log's epochs, so trials share the traced function."""
-        key = model.rows_per_call, model.settings.seed
-        if key not in self._input_fns:
-            batches = tf.function(
-                lambda: remaining_batches(model, self._prepared, Progress(), self._epochs),
-                autograph=False,
-            )
-            with self._graph.as_default():
-                self._input_fns[key] = batches.get_concrete_function()
-        return self._input_fns[key]
-
-
-@dataclasses.dataclass(frozen=True)
-class Pruner:
-    """Tells from the start of a learning curve how it will stand after so many `epochs`.
-
-    It is generous. It lets the recent slope go on to the last epoch, as a straight line in the
-    logarithm of the epochs, while real curves flatten sooner and then turn up.
-    """
-
-    metric: Metric
-    epochs: int
-
-    def cannot_reach(self, curve: Progress, target: float) -> bool:
-        """Tell whether the curve falls too slowly to get down to the target."""
-        if curve.done < _FEWEST_EPOCHS_TO_PRUNE:
-            return False
-        return self._extrapolated(curve, lambda epoch: self._best_by(curve, epoch)) > target
-
-    def stays_behind(self, curve: Progress, leader: Progress) -> bool:
-        """Tell whether the curve trails the leader's, epoch for epoch, and gains too slowly."""
-        if curve.done < _FEWEST_EPOCHS_TO_PRUNE:
-            return False
-
-        def gap(epoch: float) -> float:
-            return self._best_by(curve, epoch) - self._best_by(leader, epoch)
-
-        return self._extrapolated(curve, gap) > _CLEARLY_BEHIND * self._best_by(leader, curve.done)
-
-    def _best_by(self, curve: Progress, epoch: float) -> float:
-        pairs = zip(curve.epochs, curve.shortfalls(self.metric), strict=True)
-        return min((value for each, value in pairs if each.epoch <= epoch), default=math.inf)
-
-    def _extrapolated(self, curve: Progress, value_at: Callable[[float], float]) -> float:
-        since = max(each.epoch for each in curve.epochs if each.epoch <= _RECENT * curve.done)
-        then, now = value_at(since), value_at(curve.done)
-        slope = max(then - now, 0) / math.log(curve.done / since)
-        return now - slope * math.log(self.epochs / curve.done)
-
-
-def starts_slower(settings: Settings, leader: Settings) -> bool:
-    """At a lower rate or with a heavier penalty, a curve trails at first even if it ends ahead."""
-    is_lower = any(getattr(settings, key) < getattr(leader, key) for key in _RATES)
-    return is_lower or any(getattr(settings, key) > getattr(leader, key) for key in _PENALTIES)
+_MAIN = ("l2", "leaf_l2_ratio")  # which are always searched
 
 
 class _Tried(NamedTuple):
@@ -142,6 +46,13 @@ class _Tried(NamedTuple):
     curve: Progress  # which is empty if it diverged at once
     valid: Metrics  # at its best
     work: float
+    recorder: TrialRecorder | None
+
+
+class Found(NamedTuple):
+    model: Model  # with its best settings
+    trials: list[Trial]
+    trained: TrialRecorder | None = None  # the best trial, if that can stand as the training
 
 
 def search_settings(
@@ -154,23 +65,27 @@ def search_settings(
     epochs: int,
     has_kernel: bool,
     deadline: Deadline = NO_DEADLINE,
-) -> tuple[Model, list[Trial]]:
-    """Return the model with its best settings, and the trials. On a large log they use a sample.
+    rival: float = math.inf,
+    scratch: Path | None = None,
+) -> Found:
+    """Run the trials. On a large log they use a sample.
 
     The `fixed` settings are left alone. A model that `has_kernel` is charged the kernel's cost,
-    whether or not that is built, so that every machine tries the same settings.
+    whether or not that is built, so that every machine tries the same settings. A `rival` is the
+    shortfall of the best member so far, if this is one of several. Given a `scratch` folder,
+    trials on the whole log are recorded there.
     """
     alternatives = [each for each in model.spec.alternatives if fixed.isdisjoint(each)]
     scales = [scale for scale in model.spec.search if scale.key not in fixed]
     if not (alternatives or scales) or deadline.has_passed:
-        return model, []
+        return Found(model, [])
     if _scarcer_outcome(prepared.valid) < _FEWEST_TO_JUDGE_BY:
         console.say("No search: the validation rows have too few clicks to tell settings apart.")
-        return model, []
+        return Found(model, [])
     budget, parts = _plan(model, prepared.train, has_kernel)
     sample = prepared.sample(parts) if parts > 1 else prepared
     if _FEWEST_TRIALS * _TYPICAL_EPOCHS * _epoch_cost(model, sample.train, has_kernel) > budget:
-        return model, []
+        return Found(model, [])
 
     def run(changes: Changes) -> _Tried | None:
         candidate = dataclasses.replace(model, schema=sample.schema).with_settings(**changes)
@@ -182,10 +97,20 @@ def search_settings(
         if changes and deadline.has_passed:
             return None
         advance(0, f"trying {model.name} with {_shown(changes) or 'its defaults'}")
-        curve = trials.learning_curve(candidate, partial(should_prune, candidate.settings))
+        recorder = new_recorder() if scratch and parts == 1 else None
+        curve = trials.learning_curve(
+            candidate, partial(should_prune, candidate.settings), recorder
+        )
         advance(round(curve.done * sample.train.rows))
         valid, work = curve.best_valid(metric), max(curve.done, 1) * work
-        return _Tried(changes, candidate.settings, curve, valid, work)
+        return _Tried(changes, candidate.settings, curve, valid, work, recorder)
+
+    def new_recorder() -> TrialRecorder:
+        for tried in search.results:
+            if tried.recorder and tried is not search.best:
+                tried.recorder.copies.clear()
+        target = to_beat(search.best, _CLEAR_GAIN) if search.results else math.inf
+        return TrialRecorder(Path(tempfile.mkdtemp(dir=scratch)), target)
 
     def to_beat(best: _Tried, gain: float) -> float:
         return shortfall(best.valid, metric) * (1 - gain)
@@ -210,12 +135,32 @@ def search_settings(
         is_narrow = shortfall(new.valid, metric) > to_beat(best, _NARROW_GAIN)
         return is_narrow and new.work > _MUCH_COSTLIER * best.work
 
+    def is_far_behind(tried: _Tried) -> bool:
+        return to_beat(tried, _LARGE_GAIN) > shortfall(search.best.valid, metric)
+
+    def is_worth_going_on() -> bool:
+        """Where the penalties have gained little, the other settings gain less still.
+
+        A network is the exception, so it goes on unless it will be a lesser member of a blend.
+        """
+        first, best = search.results[0], search.best
+        has_gained = shortfall(best.valid, metric) < to_beat(first, _LARGE_GAIN)
+        is_network = model.spec.dense_weights(model.layout, model.settings) > 0
+        is_leading = is_network and shortfall(best.valid, metric) < rival * (1 - _LARGE_GAIN)
+        return has_gained or is_leading or sum(each.work for each in search.results) < _LITTLE_WORK
+
     trials, pruner = Trials(sample, metric, epochs, deadline), Pruner(metric, epochs)
     search: Search[_Tried] = Search(run, is_better, is_last=is_last)
     with console.progress("searching") as advance:
-        for changes in ({}, *alternatives):
-            search.attempt(changes)
+        search.attempt({})
+        for changes in alternatives:  # each goes further from the defaults than the one before
+            if not search.attempt(changes) and search.results and is_far_behind(search.results[-1]):
+                break
         for scale in scales:
+            if search.results and not (
+                scale.key in _MAIN or scale is scales[0] or is_worth_going_on()
+            ):
+                break
             start = getattr(model.with_settings(**search.changes).settings, scale.key)
             search.climb(scale.key, *scale.directions(start))
     model = model.with_settings(**search.changes)
@@ -223,10 +168,12 @@ def search_settings(
     chosen = _shown({key: getattr(model.settings, key) for key in searched}) or "the defaults"
     rows = f"a sample of {sample.train.rows:,} rows" if parts > 1 else "the validation rows"
     console.say(f"{plural(len(search.results), 'short trial')} on {rows} chose {chosen}.")
-    return model, [
+    tried = [
         Trial(changes=each.changes, valid_ne=each.valid.get("ne"), value=each.valid.get(metric))
         for each in search.results
     ]
+    best = search.best.recorder if search.results else None
+    return Found(model, tried, best if best and best.is_whole else None)
 
 
 def _shown(changes: Changes) -> str:

@@ -33,7 +33,7 @@ from ctr_estimator.update.reading import Reader
 from feature_builder.errors import InputError, plural
 from input_fn.ledger.files import rows_by_day
 from input_fn.stored_rows import StoredRows
-from model_fn.core.metrics import entropy
+from model_fn.core.scale import entropy
 
 _MODELS = ("frozen", "updated")
 _FEWEST_REPLAYED = 2  # on the first of them, the two models are still the same

@@ -9,8 +9,8 @@ from ctr_estimator.export.publishing import delete_old_exports
 from ctr_estimator.export.release import release
 from ctr_estimator.run.ledgers import save_ledger
 from ctr_estimator.run.version import Version
-from ctr_estimator.scoring.evaluate import validate
 from ctr_estimator.scoring.scorer import Scorer
+from ctr_estimator.scoring.summaries import validate
 from ctr_estimator.train.epochs import Diverged
 from ctr_estimator.update.candidate import Candidate, make_candidate
 from ctr_estimator.update.counts import Counts

@@ -8,8 +8,10 @@ import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
+from feature_builder.forest import Trees
 from feature_builder.parsing.spellings import Rule
 
 
@@ -28,7 +30,6 @@ Owners: TypeAlias = Tensor | int
 
 class Ops(Protocol):
     groups_columns: bool  # whether `look_up` and `bin` take several columns at once
-    has_loops: bool
 
     def look_up(
         self,
@@ -82,6 +83,12 @@ class Ops(Protocol):
 
     def hash_ids(self, ids: Sequence[Tensor], buckets: int) -> Tensor:
         """Take several ids [B] to one bucket [B], counted from 0, as `crossed_column` does."""
+
+    def find(self, wanted: Tensor, keys: np.ndarray) -> Tensor:
+        """Take int64 [U] to their places among the rising keys, or to -1."""
+
+    def walk(self, trees: Trees, inputs: Tensor, with_leaves: int) -> tuple[Tensor, Tensor]:
+        """Take float64 [B, C] to the leaves of so many first trees, and to the margin [B]."""
 
 
 class Coded(NamedTuple):

@@ -15,7 +15,8 @@ from onnx import numpy_helper
 
 from feature_builder.batch import FIRST_VALUE, MISSING, RARE
 from feature_builder.errors import InputError
-from feature_builder.ops import Owners, calendar_onnx, keyed_onnx
+from feature_builder.forest import Trees
+from feature_builder.ops import Owners, calendar_onnx, keyed_onnx, trees_onnx
 from feature_builder.ops.nodes import ML, Name, Nodes, Writer, piece, text
 from feature_builder.parsing.floats import FLOAT, tokens_by_value
 from feature_builder.parsing.lists import SPACE
@@ -27,7 +28,6 @@ _CROSS_KEY, _CROSS_FACTOR = np.uint64(0xDECAFCAFFE), np.uint64(0xC6A4A7935BD1E99
 
 class OnnxOps:
     groups_columns = False  # a node looks up one column
-    has_loops = False  # the ops of a loop's body would be out of our reach, and four times as slow
 
     def __init__(self) -> None:
         self.writers: dict[str, Writer] = {}  # by the name of the op that each stands for
@@ -103,6 +103,22 @@ class OnnxOps:
         self, tokens: tf.Tensor, buckets: int, column: str, spelling: Sequence[Rule] = ()
     ) -> tf.Tensor:
         raise cannot_hash(column)
+
+    def find(self, wanted: tf.Tensor, keys: np.ndarray) -> tf.Tensor:
+        def write(nodes: Nodes, x: Name) -> Name:
+            table = {"keys_int64s": keys.tolist(), "values_int64s": range(len(keys))}
+            places = nodes.op("LabelEncoder", x, domain=ML, default_int64=-1, **table)
+            return nodes.cast(places, np.int32)
+
+        return self.by_hand(write, [wanted], tf.int32, [None])
+
+    def walk(
+        self, trees: Trees, inputs: tf.Tensor, with_leaves: int
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        columns, column = trees_onnx.split_columns(trees, inputs)
+        write = partial(trees_onnx.walk, trees=trees, column=column, with_leaves=with_leaves)
+        found = self.by_hand(write, [columns], tf.float32, [None, 1 + with_leaves])
+        return tf.cast(found[:, 1:], tf.int32), found[:, 0]
 
     def hash_ids(self, ids: Sequence[tf.Tensor], buckets: int) -> tf.Tensor:
         wide = [tf.cast(own, tf.int64) for own in ids]

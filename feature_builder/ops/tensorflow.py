@@ -9,7 +9,8 @@ import pyarrow as pa
 import tensorflow as tf
 
 from feature_builder.batch import FIRST_VALUE, MISSING, RARE
-from feature_builder.ops import Owners, calendar_tensorflow, keyed_tensorflow
+from feature_builder.forest import Trees
+from feature_builder.ops import Owners, calendar_tensorflow, keyed_tensorflow, trees_tensorflow
 from feature_builder.ops.tensorflow_floats import with_plain_floats
 from feature_builder.parsing.lists import SPACE
 from feature_builder.parsing.spellings import REPLACEMENTS, Rule
@@ -19,7 +20,6 @@ _ESCAPED = [bytes([byte]).decode("ascii", "backslashreplace") for byte in range(
 
 class TensorFlowOps:
     groups_columns = True  # so that a wide log has a small graph
-    has_loops = True
 
     def __init__(self, tables: Path | None = None) -> None:
         self._tables = tables  # the folder of the `Keyed` tables' files
@@ -99,6 +99,17 @@ class TensorFlowOps:
         tokens = respelt(tokens, spelling)
         found = tf.cast(tf.strings.to_hash_bucket_fast(tokens, buckets), tf.int32)
         return tf.where(tf.equal(tokens, ""), MISSING, found + FIRST_VALUE)
+
+    def find(self, wanted: tf.Tensor, keys: np.ndarray) -> tf.Tensor:
+        table = tf.constant(keys)
+        places = tf.minimum(tf.searchsorted(table, wanted), len(keys) - 1)
+        return tf.where(tf.equal(tf.gather(table, places), wanted), places, -1)
+
+    def walk(
+        self, trees: Trees, inputs: tf.Tensor, with_leaves: int
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        leaves, margin = trees_tensorflow.walk(trees, inputs)
+        return leaves[:, :with_leaves], margin
 
     def hash_ids(self, ids: Sequence[tf.Tensor], buckets: int) -> tf.Tensor:
         columns = [tf.cast(own, tf.int64)[:, tf.newaxis] for own in ids]

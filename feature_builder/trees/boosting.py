@@ -64,21 +64,26 @@ def checked_parameters(given: Mapping[str, Any]) -> Parameters:
     return checked
 
 
-def grow(
-    inputs: Sequence[TreeInput],
-    train: EncodedBatch,
-    valid: EncodedBatch | None,
-    parameters: Parameters,
-    deadline: Deadline = NO_DEADLINE,
-) -> lgb.Booster:
-    """Return the trees, cut back to the best round on `valid` if the parameters stop early."""
+class Binned:
+    """Rows as LightGBM takes them. It bins them when trees first grow on them, and only then."""
+
+    def __init__(
+        self, inputs: Sequence[TreeInput], train: EncodedBatch, valid: EncodedBatch | None
+    ) -> None:
+        views = np.repeat([item.view for item in inputs], [item.width for item in inputs])
+        self.train = _dataset(
+            train, categorical_feature=np.flatnonzero(views == "category").tolist()
+        )
+        self.valid = [_dataset(valid, reference=self.train)] if valid else None
+
+
+def grow(rows: Binned, parameters: Parameters, deadline: Deadline = NO_DEADLINE) -> lgb.Booster:
+    """Return the trees, cut back to the best validation if the parameters stop early."""
     parameters = _REPEATABLE | parameters | {"verbosity": -1}
     if parameters.get("force_row_wise"):
         del parameters["force_col_wise"]
-    if valid is None:
+    if rows.valid is None:
         parameters.pop("early_stopping_round", None)
-    views = np.repeat([item.view for item in inputs], [item.width for item in inputs])
-    rows = _dataset(train, categorical_feature=np.flatnonzero(views == "category").tolist())
 
     def stop_in_time(state: lgb.callback.CallbackEnv) -> None:
         if deadline.has_passed and state.iteration >= _FEWEST_ROUNDS:
@@ -89,8 +94,8 @@ def grow(
         try:
             return lgb.train(
                 parameters,
-                rows,
-                valid_sets=[_dataset(valid, reference=rows)] if valid else None,
+                rows.train,
+                valid_sets=rows.valid,
                 callbacks=[lambda _: starting.close(), stop_in_time],
             )
         except (LightGBMError, TypeError, ValueError) as error:

@@ -14,7 +14,7 @@ from feature_builder.deadline import NO_DEADLINE, Deadline
 from feature_builder.errors import plural
 from feature_builder.forest import TreeInput
 from feature_builder.search import Changes, Search
-from feature_builder.trees.boosting import Parameters, grow
+from feature_builder.trees.boosting import Binned, Parameters, grow
 from feature_builder.trees.combinations import extensions, pairs_of_fields, promising
 from feature_builder.trees.inputs import Codes, InputCells, Sample
 
@@ -57,6 +57,9 @@ class Grown:
     losses: np.ndarray  # of each validation row, times its weight
 
 
+_Seen = tuple[tuple[TreeInput, ...], Binned, EncodedBatch]  # and the validation rows as they are
+
+
 @dataclass(frozen=True)
 class Grower:
     sample: Sample
@@ -66,6 +69,8 @@ class Grower:
     use_labels: bool = True  # whether views may hold click rates
     on_start: Callable[[Recipe], None] = lambda recipe: None
     deadline: Deadline = NO_DEADLINE
+    # By what the trees see. Most trials change something else, and share the latest rows.
+    _seen: dict[tuple, _Seen] = dataclasses.field(default_factory=dict, init=False)
 
     @property
     def can_validate(self) -> bool:
@@ -105,18 +110,21 @@ class Grower:
 
     def grow(self, recipe: Recipe) -> Grown:
         self.on_start(recipe)
-        views = self.views(recipe)
-        inputs = tuple(view.input for view in views)
-        train, valid = self.sample.seen_through(views)
-        booster = grow(
-            inputs,
-            self._copied(train, recipe),
-            valid if self.can_validate else None,
-            self.parameters(recipe),
-            self.deadline,
-        )
+        inputs, rows, valid = self._seen_by(recipe)
+        booster = grow(rows, self.parameters(recipe), self.deadline)
         logits = _logits(booster, valid["inputs"]) if self.can_validate else np.zeros(valid.size)
         return Grown(recipe, inputs, booster, valid.weighted_losses(logits))
+
+    def _seen_by(self, recipe: Recipe) -> _Seen:
+        key = recipe.large_codes, recipe.combinations, recipe.in_time, recipe.copies
+        if key not in self._seen:
+            self._seen.clear()
+            views = self.views(recipe)
+            inputs = tuple(view.input for view in views)
+            train, valid = self.sample.seen_through(views)
+            rows = Binned(inputs, self._copied(train, recipe), valid if self.can_validate else None)
+            self._seen[key] = inputs, rows, valid
+        return self._seen[key]
 
     def is_better(self, grown: Grown, best: Grown) -> bool:
         """A gain within half its standard error is more likely luck."""

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from model_fn.core import fused, metrics, optimizers
 from model_fn.core.batch import Batch, Features, Params
+from model_fn.core.scale import logit_of
 from model_fn.core.tables import Touched, Weights, filled
 
 Modes = tf.estimator.ModeKeys
@@ -124,7 +125,7 @@ def attention_of(predictions: Terms) -> Terms:
 def _bias(batch: Batch) -> Weights:
     """The bias is a table of one id, which every row holds. It starts at the prior logit."""
     settings, only_id = batch.settings, tf.constant([0])
-    prior = filled(metrics.logit_of(batch.layout.click_rate) - settings.sampling_shift)
+    prior = filled(logit_of(batch.layout.click_rate) - settings.sampling_shift)
     touched = Touched(only_id, only_id, tf.reduce_sum(batch.row_weights, keepdims=True))
     return batch.table("bias", (1,), prior, touched, settings.linear_rate, lambda: tf.zeros([1]))
 

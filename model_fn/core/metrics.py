@@ -5,22 +5,9 @@ import math
 import tensorflow as tf
 from tensorboard.plugins.pr_curve import summary as pr_curve
 
+from model_fn.core.scale import BINS, CURVE_POINTS, FARTHEST, FINE, HALF_RANGE, entropy, logit_of
+
 Metric = tuple[tf.Tensor, tf.Operation]
-
-# The histogram's bins are even in asinh((logit - prior) / FINE): about 1e-7 wide at the prior
-# logit, and 1e-5 of the distance from it elsewhere, so they follow any click rate.
-BINS = 1 << 21
-FINE, FARTHEST = 0.01, 100.0
-_HALF_RANGE = math.asinh(FARTHEST / FINE)
-_CURVE_POINTS = 1001
-
-
-def entropy(rate: float) -> float:
-    return -(rate * math.log(rate) + (1 - rate) * math.log1p(-rate))
-
-
-def logit_of(rate: float) -> float:
-    return math.log(rate / (1 - rate))
 
 
 def metric_ops(
@@ -49,7 +36,7 @@ def _ranking_ops(
     labels: tf.Tensor, logits: tf.Tensor, weights: tf.Tensor, prior: float
 ) -> dict[str, Metric]:
     distance = tf.where(tf.math.is_nan(logits), tf.zeros_like(logits), logits - prior)
-    warped = tf.asinh(tf.clip_by_value(distance, -FARTHEST, FARTHEST) / FINE) / _HALF_RANGE
+    warped = tf.asinh(tf.clip_by_value(distance, -FARTHEST, FARTHEST) / FINE) / HALF_RANGE
     bins = tf.cast((1 - warped) / 2 * (BINS - 1), tf.int32)  # the best scores come first
     clicks_by_bin, rows_by_bin = _accumulator("clicks", [BINS]), _accumulator("rows", [BINS])
     add = tf.group(
@@ -65,16 +52,16 @@ def _ranking_ops(
     auc = tf.reduce_sum(misses * (hits - clicks / 2)) / (all_clicks * all_misses)
     pr_auc = tf.reduce_sum(clicks * hits / (hits + false_alarms)) / all_clicks
 
-    centers = (1 - 2 * (tf.cast(used, tf.float64) + 0.5) / (BINS - 1)) * _HALF_RANGE
+    centers = (1 - 2 * (tf.cast(used, tf.float64) + 0.5) / (BINS - 1)) * HALF_RANGE
     curve = _pr_curve(tf.sigmoid(tf.sinh(centers) * FINE + prior), clicks, misses)
     return {"auc": (auc, add), "pr_auc": (pr_auc, add), "pr_curve": (curve, add)}
 
 
 def _pr_curve(probabilities: tf.Tensor, clicks: tf.Tensor, misses: tf.Tensor) -> tf.Tensor:
     """Return a summary for TensorBoard, which takes the thresholds to be evenly spaced."""
-    point = tf.cast(probabilities * (_CURVE_POINTS - 1), tf.int32)
+    point = tf.cast(probabilities * (CURVE_POINTS - 1), tf.int32)
     hits, false_alarms = (
-        tf.cumsum(tf.math.unsorted_segment_sum(x, point, _CURVE_POINTS), reverse=True)
+        tf.cumsum(tf.math.unsorted_segment_sum(x, point, CURVE_POINTS), reverse=True)
         for x in (clicks, misses)
     )
     with tf.name_scope(""):
@@ -86,7 +73,7 @@ def _pr_curve(probabilities: tf.Tensor, clicks: tf.Tensor, misses: tf.Tensor) ->
             false_negative_counts=hits[0] - hits,
             precision=tf.math.divide_no_nan(hits, hits + false_alarms),
             recall=tf.math.divide_no_nan(hits, hits[0]),
-            num_thresholds=_CURVE_POINTS,
+            num_thresholds=CURVE_POINTS,
             collections=[],
         )
 

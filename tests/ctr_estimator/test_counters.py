@@ -262,7 +262,7 @@ def test_the_held_out_rows_are_replayed_as_training_saw_them(run):
     scorer = Scorer.open(run)
     rows = held_out.of_run(scorer.version.run, Console(), use_test=False)
     assert rows.parts
-    assert scorer.metrics(scorer.batches(rows))["ne"] == pytest.approx(
+    assert scorer.meter.over(scorer.scored(scorer.batches(rows)))["ne"] == pytest.approx(
         scorer.version.record.valid["ne"]
     )
 

@@ -18,7 +18,7 @@ from ctr_estimator import CTRModel
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.run.migrations.prepared import load_schema
 from ctr_estimator.run.state import FORMAT
-from model_fn.core.metrics import entropy
+from model_fn.core.scale import entropy
 
 RUNS = Path(__file__).parent / "runs"
 FINISHED = [

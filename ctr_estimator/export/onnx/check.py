@@ -23,6 +23,7 @@ from input_fn.manifest import Manifest
 
 TOLERANCE = 1e-5
 _ROWS, _CELLS = 1000, 200_000
+_ERRORS = 3  # as a level of the log, whose warnings are about the converter's leftovers
 
 
 def check_scores(version: Version, saved_model: Path) -> None:
@@ -41,6 +42,7 @@ def check_scores(version: Version, saved_model: Path) -> None:
 def opened(model: Path | bytes) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = runtime.default_threads()
+    options.log_severity_level = _ERRORS
     try:
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no other class

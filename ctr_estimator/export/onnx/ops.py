@@ -25,7 +25,7 @@ def writer_of(op: tf.Operation) -> Writer | None:
         case "Pack" if op.outputs[0].shape.rank == 2 and op.get_attr("axis") == 0:
             return _stack  # it would take a node for each column
         case "GatherV2" | "ResourceGather" if _picks_single_numbers(op):
-            return _gather
+            return _gather if op.inputs[1].shape.rank > 1 else _gather_from_vector
         case "FloorMod" if op.outputs[0].dtype.is_integer:
             return _floor_mod
         case "FloorDiv" if op.outputs[0].dtype.is_integer:
@@ -55,6 +55,10 @@ def _gather(nodes: Nodes, table: Name, indices: Name, *axis: Name) -> Name:
     """ONNX Runtime's `Gather` makes a call to copy each number."""
     found = nodes.op("GatherElements", table, nodes.op("Reshape", indices, np.array([-1])))
     return _reshape(nodes, found, nodes.op("Shape", indices))
+
+
+def _gather_from_vector(nodes: Nodes, table: Name, indices: Name, *axis: Name) -> Name:
+    return nodes.op("GatherElements", table, indices)
 
 
 def search(nodes: Nodes, edges: Name, values: Name, length: int, passes: str) -> Name:

@@ -225,9 +225,9 @@ def test_the_chief_validates_for_a_worker_that_is_alive_but_stalls(trained, tmp_
         wait_until(lambda: heartbeats.has_arrived(worker))
         validator = ClusterValidator(heartbeats, 2, run, lambda: None, console)
         valid = scorer.version.data.valid
-        metrics = validator.metrics(scorer, valid)
+        metrics = validator.metrics(scorer, scorer.meter, valid)
     assert console.warnings == ["worker 0 is too slow to validate, so the chief does its part."]
-    alone = scorer.metrics(valid.batches())
+    alone = scorer.meter.over(scorer.scored(valid.batches()))
     assert (metrics["rows"], metrics["ne"]) == pytest.approx((alone["rows"], alone["ne"]), rel=1e-5)
 
 

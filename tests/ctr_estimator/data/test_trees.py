@@ -94,9 +94,7 @@ def grow(tmp_path_factory):
         steps = Preparation(split, folder, config.schema_options(), config.negative_rate)
         counted = steps.count()
         schema = steps.infer(counted).schema
-        given = config.model_dump(include={"lightgbm", "leaves_only", "forest"})
-        given |= {"stacked": config.spec.leaf_trees, "with_trials": config.trials}
-        return Grown(trees.with_trees(schema, steps, Console(), **given), steps)
+        return Grown(trees.with_trees(schema, steps, config, Console()), steps)
 
     return run
 

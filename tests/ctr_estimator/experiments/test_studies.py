@@ -8,7 +8,7 @@ from ctr_estimator.data import synthetic
 from ctr_estimator.experiments.study import SCHEMES
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.train.defaults import RATES
-from model_fn.core.metrics import entropy
+from model_fn.core.scale import entropy
 
 
 @pytest.fixture

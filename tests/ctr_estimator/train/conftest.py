@@ -5,7 +5,7 @@ from ctr_estimator.data.prepare_run import prepare_run
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.system.console import Console
 from ctr_estimator.train import one_model
-from ctr_estimator.train.search import Trials
+from ctr_estimator.train.trials import Trials
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from ctr_estimator.config import make_config
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.system import memory
 from ctr_estimator.system.console import Console
-from ctr_estimator.train import checkpoints
+from ctr_estimator.train import recorders
 from ctr_estimator.train import train as train_run
 from model_fn.core import averaging, tables
 
@@ -45,7 +45,7 @@ def make_vectors_large(monkeypatch, folder):
 
 def test_a_broken_run_that_offloads_ends_with_the_very_same_checkpoint(train, whole, monkeypatch):
     make_vectors_large(monkeypatch, whole)
-    monkeypatch.setattr(checkpoints, "CHECKPOINT_SECONDS", -1)  # so, after every step
+    monkeypatch.setattr(recorders, "CHECKPOINT_SECONDS", -1)  # so, after every step
 
     def fail_within_epoch_2(run, sweep=RunDir.sweep):
         sweep(run)

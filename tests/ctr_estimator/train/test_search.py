@@ -13,7 +13,7 @@ from ctr_estimator.run.state import Epoch, Progress
 from ctr_estimator.system.console import Console
 from ctr_estimator.train import search
 from ctr_estimator.train.defaults import default_settings
-from ctr_estimator.train.search import Pruner, starts_slower
+from ctr_estimator.train.trials import Pruner, starts_slower
 from feature_builder.search import Search
 from input_fn import records
 from input_fn.manifest import Prepared
@@ -102,7 +102,7 @@ def test_a_lower_rate_or_a_heavier_penalty_may_trail_at_first(changes, is_slower
 def test_only_a_model_without_a_network_prunes_trials(prepared, monkeypatch, model, prunes):
     verdicts = []
 
-    def learning_curve(self, candidate, prune):
+    def learning_curve(self, candidate, prune, recorder):
         verdicts.append(prune(curve(0.9, 0.9, 0.9)))
         return curve(0.8)
 

@@ -2,14 +2,18 @@
 
 import lightgbm as lgb
 import numpy as np
+import onnxruntime
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from onnx import TensorProto, helper
 from scipy.special import expit
 
 from feature_builder.forest import Combination, Forest, TreeInput, Trees
-from feature_builder.trees.graph import walk
+from feature_builder.ops import trees_onnx
+from feature_builder.ops.nodes import OPSETS, Nodes
+from feature_builder.ops.trees_tensorflow import walk
 
 CATEGORICAL = [4, 5]
 TINY = float(np.float32(1e-35))
@@ -71,7 +75,8 @@ def walked(trees, x):
 
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=4)
-@given(seed=st.integers(0, 2**31 - 1), leaves=st.integers(2, 40))
+@given(seed=st.integers(0, 2**31 - 1), leaves=st.integers(2, 31))
+@example(seed=0, leaves=40)  # too many for masks
 def test_every_row_reaches_the_leaf_that_lightgbm_gives(kind, seed, leaves):
     random = np.random.default_rng(seed)
     x, labels = some_rows(random)
@@ -81,6 +86,30 @@ def test_every_row_reaches_the_leaf_that_lightgbm_gives(kind, seed, leaves):
     reached, margin = walked(trees, x)
     np.testing.assert_array_equal(reached, booster.predict(x, pred_leaf=True, num_threads=1))
     np.testing.assert_allclose(expit(margin), booster.predict(x, num_threads=1), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_onnx_operator_reaches_the_same_leaves(kind):
+    random = np.random.default_rng(1)
+    x, labels = some_rows(random)
+    booster = booster_of(x, labels, num_leaves=12, **KINDS[kind])
+    trees = Trees.compile(booster.dump_model())
+    x = awkward_rows(random, x, trees)
+    columns, column = trees_onnx.split_columns(trees, tf.constant(x))
+    nodes = Nodes()
+    output = trees_onnx.walk(nodes, "x", trees, column, len(trees.roots))
+    ends = [("x", TensorProto.DOUBLE), (output, TensorProto.FLOAT)]
+    graph = helper.make_graph(
+        nodes.nodes, "trees", *([helper.make_tensor_value_info(*end, None)] for end in ends)
+    )
+    model = helper.make_model(
+        graph, opset_imports=[helper.make_opsetid(*x) for x in OPSETS.items()]
+    )
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    (found,) = session.run(None, {"x": columns.numpy()})
+    expected = booster.predict(x, pred_leaf=True, num_threads=1)
+    np.testing.assert_array_equal(found[:, 1:], expected.reshape(len(x), -1))
+    np.testing.assert_allclose(expit(found[:, 0]), booster.predict(x, num_threads=1), atol=1e-6)
 
 
 def test_of_two_boosters_both_give_leaves_and_the_last_the_margin():
@@ -108,7 +137,8 @@ def test_the_graph_does_not_grow_with_the_splits():
         described = graph.as_graph_def()
         return len(described.node) + sum(len(f.node_def) for f in described.library.function)
 
-    assert graph_size(1, 2) == graph_size(50, 40)
+    assert graph_size(20, 20) == graph_size(50, 31)  # by masks
+    assert graph_size(1, 35) == graph_size(50, 60)  # by descent
 
 
 def test_a_forest_loads_as_it_was_saved(tmp_path):

@@ -1,8 +1,8 @@
-"""Walk all trees at once, in stock TensorFlow ops.
+"""What the trees' splits read. A *reading* is one input column under one rule for missing values.
 
-A *reading* is one input column under one rule for missing values. Its splits cut the number line
-into intervals, and a row's interval is found once. After that a split of any kind is one lookup:
-whether that interval goes right. B rows, C columns, U readings, M nodes, T trees.
+Its splits cut the number line into intervals, and a row's interval is found once. After that a
+split of any kind is one lookup: whether that interval goes right. B rows, C columns, U readings,
+M nodes.
 """
 
 import numpy as np
@@ -22,34 +22,7 @@ _STAND_INS = {
 }
 
 
-def walk(trees: Trees, inputs: tf.Tensor, unrolled: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
-    """Take float64 inputs [B, C] to each tree's leaf [B, T] and the summed leaf values [B]."""
-    readings, rows = _Readings(trees), tf.shape(inputs)[0]
-    intervals = tf.reshape(readings.intervals(inputs), [-1])
-    row_starts = tf.range(rows)[:, tf.newaxis] * len(readings.edges)
-    starts, goes_right = map(tf.constant, _turns(trees, readings))
-    reading, left_child = tf.constant(readings.of_node, tf.int32), tf.constant(trees.left_child)
-
-    def descend(level: tf.Tensor, node: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        interval = tf.gather(intervals, row_starts + tf.gather(reading, node))
-        turn = tf.gather(goes_right, tf.gather(starts, node) + interval)
-        return level + 1, tf.gather(left_child, node) + tf.cast(turn, tf.int32)
-
-    node = tf.tile(trees.roots[np.newaxis], [rows, 1])
-    if unrolled:
-        for level in range(trees.depth):
-            _, node = descend(level, node)
-    else:
-        _, node = tf.while_loop(
-            tf.autograph.experimental.do_not_convert(lambda level, _: level < int(trees.depth)),
-            tf.autograph.experimental.do_not_convert(descend),
-            (0, node),
-        )
-    margin = tf.reduce_sum(tf.gather(trees.value, node), axis=1)
-    return tf.gather(trees.leaf, node), tf.cast(margin, tf.float32)
-
-
-class _Readings:
+class Readings:
     """Interval k of a reading is (edges[k - 1], edges[k]]. NaN lies beyond the last edge."""
 
     def __init__(self, trees: Trees) -> None:
@@ -66,16 +39,20 @@ class _Readings:
         self.edges = [np.unique(edges[owners == place]) for place in range(len(distinct))]
         self.lengths = np.array([len(edges) for edges in self.edges], np.int32)
 
-    def intervals(self, inputs: tf.Tensor) -> tf.Tensor:
-        """Take inputs [B, C] to each reading's interval [B, U]."""
+    def values(self, inputs: tf.Tensor) -> tf.Tensor:
+        """Take inputs [B, C] to numbers [U, B], which go left up to a threshold. NaN goes right."""
         x = tf.gather(tf.transpose(inputs), self._columns)
         for_nan, for_zero = np.hsplit(np.array([_STAND_INS[rule] for rule in self._rules]), 2)
         is_zero = tf.abs(x) <= tf.constant(_ZERO, tf.float64)
-        x = tf.where(tf.math.is_nan(x), for_nan, tf.where(is_zero, for_zero, x))
+        return tf.where(tf.math.is_nan(x), for_nan, tf.where(is_zero, for_zero, x))
+
+    def intervals(self, inputs: tf.Tensor) -> tf.Tensor:
+        """Take inputs [B, C] to each reading's interval [U, B]."""
+        x = self.values(inputs)
         edges = np.full((len(self.edges), self.lengths.max()), np.inf)
         edges[np.arange(edges.shape[1]) < self.lengths[:, np.newaxis]] = np.concatenate(self.edges)
         found = tf.raw_ops.LowerBound(sorted_inputs=edges, values=x)
-        return tf.transpose(tf.where(tf.math.is_nan(x), self.lengths[:, np.newaxis], found))
+        return tf.where(tf.math.is_nan(x), self.lengths[:, np.newaxis], found)
 
     def interval_of(self, nodes: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Return the interval of each value in the reading of its node."""
@@ -85,7 +62,7 @@ class _Readings:
         return found
 
 
-def _turns(trees: Trees, readings: _Readings) -> tuple[np.ndarray, np.ndarray]:
+def turns(trees: Trees, readings: Readings) -> tuple[np.ndarray, np.ndarray]:
     """Return `starts` [M] and flags, where flag `starts[node] + interval` means "go right".
 
     Numeric splits share one run of flags that turns from left to right, each entering it at its
