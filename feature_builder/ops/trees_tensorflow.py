@@ -1,10 +1,11 @@
 """Walk all trees at once, in stock TensorFlow ops. B rows, C columns, U readings, T trees.
 
-Small trees are not descended at all (QuickScorer; Lucchese et al., SIGIR 2015). Each interval of
-a reading has a row of T masks, with a bit for each leaf that it does not rule out. Whole rows are
-far quicker to read than single nodes.
+Small trees are not descended at all. One sum of whole rows of a table gives each tree a word with
+a bit for every split that goes right. Such a split rules out the leaves on its left, and the first
+leaf that remains is the row's (QuickScorer; Lucchese et al., SIGIR 2015).
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -13,22 +14,23 @@ import tensorflow as tf
 from feature_builder.forest import Trees
 from feature_builder.ops.tree_readings import Readings, turns
 
-_MASK_BITS, _MOST_MASKS = 31, 8_000_000
-_MASKS_AT_ONCE = 50_000  # which stay in the cache
-_plain = tf.autograph.experimental.do_not_convert
+_BYTES = 3  # of a word, since a float32 sums 24 bits exactly
+_MOST_LEAVES = 8 * _BYTES + 1
+_MOST_WORDS = 8_000_000
 
 
 def walk(trees: Trees, inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Take float64 inputs [B, C] to each tree's leaf [B, T] and the summed leaf values [B]."""
     readings = Readings(trees)
-    intervals, masks = readings.intervals(inputs), _Masks.of(trees, readings)
-    if masks:
-        node = _in_pieces(masks, intervals)
+    intervals = tf.transpose(readings.intervals(inputs))
+    if words := _Words.of(trees, readings):
+        places = words.places(intervals)
+        values, leaves = trees.value[words.nodes], trees.leaf[words.nodes]
     else:
-        node = _descended(trees, readings, tf.transpose(intervals))
-    values, leaves = (own[masks.nodes] if masks else own for own in (trees.value, trees.leaf))
-    margin = tf.reduce_sum(tf.gather(values, node), axis=1)
-    return tf.gather(leaves, node), tf.cast(margin, tf.float32)
+        places = _descended(trees, readings, intervals)
+        values, leaves = trees.value, trees.leaf
+    margin = tf.reduce_sum(tf.gather(values, places), axis=1)
+    return tf.gather(leaves, places), tf.cast(margin, tf.float32)
 
 
 def _descended(trees: Trees, readings: Readings, intervals: tf.Tensor) -> tf.Tensor:
@@ -43,65 +45,62 @@ def _descended(trees: Trees, readings: Readings, intervals: tf.Tensor) -> tf.Ten
         turn = tf.gather(goes_right, tf.gather(starts, node) + interval)
         return level + 1, tf.gather(left_child, node) + tf.cast(turn, tf.int32)
 
-    node = tf.tile(trees.roots[np.newaxis], [rows, 1])
     _, node = tf.while_loop(
-        _plain(lambda level, _: level < int(trees.depth)), _plain(descend), (0, node)
+        tf.autograph.experimental.do_not_convert(lambda level, _: level < int(trees.depth)),
+        tf.autograph.experimental.do_not_convert(descend),
+        (0, tf.tile(trees.roots[np.newaxis], [rows, 1])),
     )
     return node
 
 
-class _Masks(NamedTuple):
-    """Bit n of a mask stands for its tree's n-th leaf from the left."""
+class _Words(NamedTuple):
+    """A tree's leaves are numbered from the left, and a split as the last leaf on its left."""
 
-    table: np.ndarray  # [intervals of all readings, T]
+    table: np.ndarray  # [intervals of all readings, T] the bits of the splits that go right
     first_rows: np.ndarray  # [U] of each reading in it
-    nodes: np.ndarray  # [T * _MASK_BITS] the node of each bit
+    remaining: np.ndarray  # [_BYTES, T, 256] the bits of the leaves that a word's byte leaves
+    nodes: np.ndarray  # [T * _MOST_LEAVES] the node of each leaf
 
     @classmethod
-    def of(cls, trees: Trees, readings: Readings) -> "_Masks | None":
+    def of(cls, trees: Trees, readings: Readings) -> "_Words | None":
         """Return None if a tree has too many leaves, or if the table would be too large."""
         sizes, count = readings.lengths + 1, len(trees.roots)
         splits = np.flatnonzero(trees.left_child != np.arange(len(trees.left_child)))
         pairs = list(zip(splits.tolist(), trees.left_child[splits].tolist(), strict=True))
-        leaves = np.ones(len(trees.left_child), np.int64)
+        leaves = np.ones(len(trees.left_child), np.int64)  # under each node
         for node, left in reversed(pairs):  # children come after their parents
             leaves[node] = leaves[left] + leaves[left + 1]
-        if leaves.max() > _MASK_BITS or sizes.sum() * count > _MOST_MASKS:
+        if leaves.max() > _MOST_LEAVES or sizes.sum() * count > _MOST_WORDS:
             return None
-        first = np.zeros_like(leaves)  # of the bits under a node, counted through all trees
-        first[trees.roots] = _MASK_BITS * np.arange(count)
-        table, first_rows = np.full((sizes.sum(), count), -1, np.int32), sizes.cumsum() - sizes
+
+        first = np.zeros_like(leaves)  # the first leaf under a node, counted through all trees
+        first[trees.roots] = _MOST_LEAVES * np.arange(count)
+        table, first_rows = np.zeros((sizes.sum(), count), np.float32), sizes.cumsum() - sizes
+        remaining, byte = np.full((_BYTES, count, 256), -1, np.int32), np.arange(256)
         starts, goes_right = turns(trees, readings)
         for node, left in pairs:
             first[left], first[left + 1] = first[node], first[node] + leaves[left]
-            (tree, bit), reading = divmod(first[node], _MASK_BITS), readings.of_node[node]
+            tree, leaf = divmod(int(first[node]), _MOST_LEAVES)
+            bit, reading = leaf + int(leaves[left]) - 1, readings.of_node[node]
             own = table[first_rows[reading] :][: sizes[reading], tree]
-            own[goes_right[starts[node] :][: sizes[reading]]] &= ~((1 << leaves[left]) - 1 << bit)
-        nodes = np.zeros(count * _MASK_BITS, np.int64)
+            own[goes_right[starts[node] :][: sizes[reading]]] += 2**bit
+            on_its_left = 2 ** (bit + 1) - 2**leaf
+            remaining[bit // 8, tree, byte & 2 ** (bit % 8) > 0] &= ~on_its_left
+        nodes = np.zeros(count * _MOST_LEAVES, np.int64)
         nodes[first[leaves == 1]] = np.flatnonzero(leaves == 1)
-        return cls(table, first_rows.astype(np.int32), nodes)
+        return cls(table, first_rows.astype(np.int32), remaining, nodes)
 
-    def leaves(self, intervals: tf.Tensor) -> tf.Tensor:
-        """Take intervals [U, B] to places [B, T] in `nodes`: the first leaf not ruled out."""
-        table, rows = tf.constant(self.table), intervals + self.first_rows[:, np.newaxis]
-        first, *others = tf.unstack(rows, len(self.first_rows))
-        left = tf.gather(table, first)
-        for own in others:
-            left = tf.bitwise.bitwise_and(left, tf.gather(table, own))
+    def places(self, intervals: tf.Tensor) -> tf.Tensor:
+        """Take intervals [B, U] to the places [B, T] of the rows' leaves in `nodes`."""
+        rows, trees = tf.shape(intervals)[0], np.arange(self.table.shape[1], dtype=np.int32)
+        wanted = tf.reshape(intervals + self.first_rows, [-1])
+        owners = tf.range(tf.size(wanted)) // len(self.first_rows)
+        words = tf.sparse.segment_sum(self.table, wanted, owners, num_segments=rows)
+        words, masks = tf.cast(words, tf.int32), []
+        for place, remaining in enumerate(self.remaining):
+            byte = tf.bitwise.bitwise_and(tf.bitwise.right_shift(words, 8 * place), 255)
+            masks.append(tf.gather(remaining.ravel(), byte + 256 * trees))
+        left = functools.reduce(tf.bitwise.bitwise_and, masks)
         lowest = tf.cast(tf.bitwise.bitwise_and(left, -left), tf.float32)
-        bits = tf.cast(tf.math.log(lowest) / np.float32(np.log(2)) + 0.5, tf.int32)
-        return bits + _MASK_BITS * np.arange(self.table.shape[1], dtype=np.int32)
-
-
-def _in_pieces(masks: _Masks, intervals: tf.Tensor) -> tf.Tensor:
-    trees, rows = masks.table.shape[1], tf.shape(intervals)[1]
-    size = max(_MASKS_AT_ONCE // trees, 128)
-    count = tf.maximum((rows + size - 1) // size, 1)
-
-    def step(piece: tf.Tensor, done: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
-        own = masks.leaves(intervals[:, piece * size : (piece + 1) * size])
-        return piece + 1, done.write(piece, own)
-
-    empty = tf.TensorArray(tf.int32, count, infer_shape=False, element_shape=[None, trees])
-    _, pieces = tf.while_loop(_plain(lambda piece, _: piece < count), _plain(step), (0, empty))
-    return pieces.concat()
+        exponents = tf.bitwise.right_shift(tf.bitcast(lowest, tf.int32), 23)  # its log2, plus 127
+        return exponents + (_MOST_LEAVES * trees - 127)

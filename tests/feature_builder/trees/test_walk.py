@@ -75,8 +75,8 @@ def walked(trees, x):
 
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=4)
-@given(seed=st.integers(0, 2**31 - 1), leaves=st.integers(2, 31))
-@example(seed=0, leaves=40)  # too many for masks
+@given(seed=st.integers(0, 2**31 - 1), leaves=st.integers(2, 25))
+@example(seed=0, leaves=40)  # too many for a word
 def test_every_row_reaches_the_leaf_that_lightgbm_gives(kind, seed, leaves):
     random = np.random.default_rng(seed)
     x, labels = some_rows(random)
@@ -137,7 +137,7 @@ def test_the_graph_does_not_grow_with_the_splits():
         described = graph.as_graph_def()
         return len(described.node) + sum(len(f.node_def) for f in described.library.function)
 
-    assert graph_size(20, 20) == graph_size(50, 31)  # by masks
+    assert graph_size(50, 25) == graph_size(1, 2)  # by words
     assert graph_size(1, 35) == graph_size(50, 60)  # by descent
 
 
