@@ -23,7 +23,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset
 import pyarrow.parquet as pq
-from measure import measure, ours, print_header, print_row
+from measure import logs_in, measure, ours, print_header, print_row
 
 READING = {
     "news": ["--ignore=impression_id"],
@@ -41,9 +41,7 @@ USERS, ADS, DAYS = 50_000, 2_000, 90
 
 
 def train(folder: Path, run: Path, *flags: str) -> tuple[dict, float]:
-    parts = {"data": "train", "valid": "valid", "test": "test"}
-    logs = [f"--{flag}={folder / part}*" for flag, part in parts.items()]
-    process = ours("train", f"--model-dir={run}", *logs, *READING[folder.name], *flags)
+    process = ours("train", f"--model-dir={run}", *logs_in(folder), *READING[folder.name], *flags)
     return json.loads(process.out), process.seconds
 
 
@@ -87,9 +85,9 @@ def serving(data: Path, scratch: Path) -> None:
 
 
 def seconds_to_score(model, rows: list[dict]) -> float:  # type: ignore[no-untyped-def]
-    signature, started = model.signature("serving_default"), time.thread_time()
+    signature, started = model.signature("serving_default"), time.process_time()
     signature.run([signature.columns.read(rows)])
-    return time.thread_time() - started
+    return time.process_time() - started
 
 
 def refresh(data: Path, scratch: Path) -> None:

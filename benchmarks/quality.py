@@ -10,7 +10,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from measure import ours, print_header, print_row
+from measure import logs_in, ours, print_header, print_row
 
 MODELS = "lr,poly2,fm,mf,ffm,mlr,gbdt,gbdt_lr,gbdt_ffm,fwfm,deepfm,dcn,din"
 # Test NE, recorded once: each peer had a small grid search and early stopping on `valid`.
@@ -37,9 +37,7 @@ MF_COLUMNS = {"amazon": "MGR_ID,RESOURCE"}  # only a set with a user and an item
 
 
 def test_metrics(folder: Path, model: str) -> dict[str, float]:
-    parts = {"data": "train", "valid": "valid", "test": "test"}
-    flags = [f"--{flag}={folder / part}*" for flag, part in parts.items()]
-    flags += READING.get(folder.name, [])
+    flags = logs_in(folder) + READING.get(folder.name, [])
     if folder.name == "news" and model in DEEP_MODELS:
         flags.append("--history=history=article_id")
     if model == "mf":

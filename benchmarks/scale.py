@@ -4,7 +4,7 @@ python benchmarks/scale.py [rows] [distinct] [table] [sampling]
 
 rows      train FFM for an epoch, then predict, on 1M and 10M Criteo-shaped rows
 distinct  prepare a column of 100M distinct values
-table     train, restore and export a table above 2 GB
+table     train, restore, export and update a table above 2 GB
 sampling  an epoch with --negative-rate 0.1 against one without, at a click rate of 2%
 """
 
@@ -97,6 +97,8 @@ def table() -> None:
     report("train and export a 2.3 GB table", ours(*train, "--epochs=1"))
     report("restore it and train on", ours(*train, "--epochs=2"))
     report("evaluate it", ours("eval", *log))
+    pyarrow.csv.write_csv(synthetic.generate(50_000, seed=1).table, "day.csv")
+    report("update it", ours("update", "--data=day.csv", "--model-dir=run", "--force"))
 
 
 def sampling() -> None:

@@ -95,7 +95,7 @@ class Invocation:
         self.open_run(model_dir, version)
         from ctr_estimator.scoring.scorer import Scorer
 
-        return Scorer.open(model_dir, version, threads)
+        return Scorer.open(model_dir, version, threads, only_scores=True)
 
     def log_scorer(
         self, model_dir: Path, version: int | None, threads: int | None, data: list[str]

@@ -36,13 +36,16 @@ class Version:
         return cls.of(run, None, threads)
 
     @classmethod
-    def of(cls, run: RunDir, number: int | None, threads: int | None = None) -> Self:
+    def of(
+        cls, run: RunDir, number: int | None, threads: int | None = None, is_checked: bool = True
+    ) -> Self:
         """Return a published version, set up to score on this machine. The run takes its config."""
         from ctr_estimator.run.checkpoint import check_checkpoint
         from model_fn import kernels
 
         version = cls.without_weights(run, number, threads)
-        check_checkpoint(version.checkpoint)
+        if is_checked:
+            check_checkpoint(version.checkpoint)
         fused = version.model.settings.fused and not kernels.unavailable()
         return dataclasses.replace(version, model=version.model.with_settings(fused=fused))
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -83,24 +84,47 @@ class Scorer(EvalGraph, LogScorer):
 
     def __init__(self, version: Version) -> None:
         LogScorer.__init__(self, version)
-        with tf.Graph().as_default():
+        with tf.Graph().as_default() as self._graph:
             EvalGraph.__init__(self, self.model)
-            self.session = v1.Session(config=session_config())
             saved_as = {version.scope + each.op.name: each for each in v1.global_variables()}
-            v1.train.Saver(saved_as, allow_empty=True).restore(
-                self.session, str(version.checkpoint)
-            )
+            self._saver = v1.train.Saver(saved_as, allow_empty=True)
+        self._restore()
+
+    def _restore(self) -> None:
+        with self._graph.as_default():
+            self.session = v1.Session(config=session_config())
+            self._saver.restore(self.session, str(self.version.checkpoint))
+
+    @contextmanager
+    def unloaded(self) -> Iterator[None]:
+        """Free the weights' memory within the block."""
+        self.session.close()
+        try:
+            yield
+        finally:
+            self._restore()
 
     @classmethod
-    def open(cls, folder: Path, number: int | None = None, threads: int | None = None) -> Self:
-        """Load one whole version, though an update may be deleting it for the next."""
+    def open(
+        cls,
+        folder: Path,
+        number: int | None = None,
+        threads: int | None = None,
+        only_scores: bool = False,
+    ) -> Self:
+        """Load one whole version, though an update may be deleting it for the next.
+
+        A caller that `only_scores` need not wait for a check of the optimizer's state.
+        """
         while True:
             run = RunDir.open(folder)
             try:
-                return cls(Version.of(run, number, threads).loaded())
+                return cls(Version.of(run, number, threads, is_checked=not only_scores).loaded())
             except (InputError, tf.errors.OpError, ValueError):
                 if RunDir.open(folder).state == run.state:
-                    raise
+                    if not only_scores:
+                        raise
+                    only_scores = False  # the check names a damaged file
 
     @cached_property
     def by_label(self) -> dict[str, "Scorer"]:

@@ -42,7 +42,9 @@ def train_model(
 ) -> Model:
     is_new = not run.state.learning_of(member).settings
     searching = deadline.after_fraction(_TIME_TO_SEARCH)
-    model = choose_settings(run, prepared, console, fused=fused, deadline=searching, member=member)
+    model = choose_settings(
+        run, prepared, console, fused=fused, deadline=searching, member=member, keeps_trial=True
+    )
     if resume(run, model, prepared, console, member, is_new):
         _train_epochs(run, model, prepared, console, deadline, member)
     show_ending(run, prepared, console, member)
@@ -58,8 +60,12 @@ def choose_settings(
     machines: int = 0,
     deadline: Deadline = NO_DEADLINE,
     member: str = "",
+    keeps_trial: bool = False,
 ) -> Model:
-    """The settings are chosen once, and kept for every resumption."""
+    """The settings are chosen once, and kept for every resumption.
+
+    If it `keeps_trial`, the best one becomes the training, provided that it saw the whole log.
+    """
     state, config = run.state.learning_of(member), run.state.config.of_member(member)
     given, layout = config.given_settings(), prepared.schema.layout()
     source = None if state.settings else warm_start_source(run, member)
@@ -80,7 +86,7 @@ def choose_settings(
         if source:
             state.progress.latest = save_first_checkpoint(run, source, model, prepared)
         elif config.trials:
-            model = _searched(run, model, prepared, console, deadline, member, bool(machines))
+            model = _searched(run, model, prepared, console, deadline, member, keeps_trial)
         else:
             state.trials = []
         state.settings = model.settings
@@ -95,9 +101,8 @@ def _searched(
     console: Console,
     deadline: Deadline,
     member: str,
-    is_cluster: bool,
+    keeps_trial: bool,
 ) -> Model:
-    """On one machine, the best trial becomes the training wherever it has seen the whole log."""
     state, config = run.state.learning_of(member), run.state.config.of_member(member)
     # With leaves alone, their ratio would only repeat the other penalties.
     fixed = {*config.given_settings(), *["leaf_l2_ratio"] * config.leaves_only}
@@ -112,7 +117,7 @@ def _searched(
             has_kernel=has_kernel(config),
             deadline=deadline,
             rival=_best_of_other_members(run, member),
-            scratch=None if is_cluster else scratch,
+            scratch=scratch if keeps_trial else None,
         )
         state.settings, state.trials = found.model.settings, found.trials
         if found.trained:
@@ -200,7 +205,7 @@ def _train_epochs(
 
 
 def use_kernel(config: Config, console: Console) -> bool:
-    if config.kernel == "stock" or (config.kernel == "auto" and not has_ops(config)):
+    if config.kernel == "stock" or (config.kernel != "fused" and not has_ops(config)):
         return False
     if not has_ops(config):
         raise InputError(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from ctr_estimator.ensemble.joining import joined_members
 from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.scorer import EvalGraph, Scorer
 from ctr_estimator.system.console import Console
-from ctr_estimator.system.memory import check_memory
+from ctr_estimator.system.memory import check_memory, is_large
 from ctr_estimator.train.epochs import Context, Diverged
 from ctr_estimator.train.warm_start import WarmStartHook
 from ctr_estimator.update.gate import most_rows
@@ -96,7 +97,6 @@ def _learn_one(
     dropout = prepared.dropout and dataclasses.replace(prepared.dropout, spared=tuple(offsets))
     model = dataclasses.replace(current.model, schema=prepared.schema)
     model = model.with_settings(averaged=False)
-    check_memory(model.name, model.layout, model.settings, loading=True)
 
     def batches(records: Records) -> tf.data.Dataset:
         size = model.rows_per_call
@@ -106,7 +106,12 @@ def _learn_one(
         first = batches(prepared.train)
         return first.concatenate(batches(last)) if last and last.rows else first
 
-    with console.progress("learning", prepared.train.rows + (last.rows if last else 0)) as advance:
+    weights = model.layout.size * model.spec.embedding_width(model.layout, model.settings)
+    with (
+        scorer.unloaded() if is_large(weights) else nullcontext(),
+        console.progress("learning", prepared.train.rows + (last.rows if last else 0)) as advance,
+    ):
+        check_memory(model.name, model.layout, model.settings, loading=True)
         tag, unmeasured = (
             f"update{prepared.folder.name}-",
             dataclasses.replace(model, is_measured=False),

@@ -190,7 +190,7 @@ def _write_events(
             times = np.where(batch.is_new, batch.times, until)[batch.weights > 0]
             own, counts = np.unique(times // _TICK, return_counts=True)
             ticks.update(dict(zip(own.astype(int).tolist(), counts.tolist(), strict=True)))
-            latest = times.max(initial=latest)
+            latest = times.astype(float).max(initial=latest)
         task.on_rows(batch.rows)
     if writer:
         writer.close()

@@ -96,7 +96,7 @@ def write_config(name, logs, file):
     return file
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "auto"])  # see test_auto.py
 def test_a_model_is_a_whole_citizen(name, logs, ctr, predict, serve, new_job, tmp_path):
     spec, run = BUILT_IN[name], tmp_path / "alone" / name
     config = write_config(name, logs, tmp_path / "config.toml")

@@ -53,3 +53,11 @@ def test_an_epoch_depends_only_on_its_number_and_the_seed(tmp_path):
     assert np.mean(first == second) < 0.01
     assert (np.concatenate(row_numbers(write(tmp_path, 3, parts=2), first_epoch=1)) == second).all()
     assert np.mean(np.concatenate(row_numbers(written, seed=1)) == first) < 0.01
+
+
+def test_shards_in_memory_give_the_same_batches_without_their_files(tmp_path):
+    written = write(tmp_path, 5)
+    streamed, shards = row_numbers(written, epochs=2), written.in_memory()
+    for file in written.files:
+        file.unlink()
+    np.testing.assert_equal(row_numbers(written, epochs=2, shards=shards), streamed)

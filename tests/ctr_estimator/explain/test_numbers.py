@@ -6,10 +6,10 @@ import pytest
 from scipy.special import expit
 from sklearn import metrics
 
-from ctr_estimator.explain import sampling
 from ctr_estimator.report.report import Curves
 from ctr_estimator.scoring.losses import Losses, paired_intervals
 from feature_builder.batch import EncodedBatch
+from input_fn import stacking
 
 
 def scored(rows):
@@ -52,7 +52,7 @@ def test_curves_enclose_scikit_learns_areas():
 
 def test_blocks_stack_though_their_columns_differ():
     first, second = pa.table({"tags": ["a"]}), pa.table({"tags": [["b", "c"]], "new": [1]})
-    assert sampling._stacked(first, second).to_pydict() == {
+    assert stacking._stacked(first, second).to_pydict() == {
         "tags": [["a"], ["b", "c"]],
         "new": [None, 1],
     }

@@ -35,7 +35,7 @@ def test_the_mean_score_stays_without_any_one_column(tmp_path, model, has_lists)
     train(config, Console(), export=False)
 
     version = Scorer.open(tmp_path / "run").version
-    scorer = Scorer(with_missing_shifts(version, version.data))
+    scorer = Scorer(with_missing_shifts(version))
     (block,) = open_log(version.run.state.config, [str(data)]).batches()
     level = scorer.score_block(block, None)["probability"].mean()
     for name in log.columns.drop("label"):

@@ -82,7 +82,7 @@ class Job:
         )
         count = sum(len(period.rows) for period in self.new.periods)
         for period in self.new.periods:
-            period.set_aside("bad", self.ledger.updates) if is_bad else period.mark_learned()
+            period.set_aside("bad", self.ledger.updates) if is_bad else period.mark_learned(None)
         self.new.ledger.updates += bool(count) and not is_bad
         self.new.ledger_now().save(scratch / "ledger")
         self.ledger = Ledger.load(scratch / "ledger")

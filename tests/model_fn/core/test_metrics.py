@@ -4,10 +4,20 @@ import tensorflow as tf
 from scipy.special import expit, logit
 from sklearn import metrics as oracle
 
-from model_fn.core.metrics import entropy, metric_ops
+from ctr_estimator.scoring.meter import Meter
+from feature_builder.batch import EncodedBatch
+from model_fn.core.metrics import metric_ops
+from model_fn.core.scale import entropy
 
 
-def streamed(labels, logits, weights=None, click_rate=0.1, batch=4096, repeats=1):
+def by_meter(labels, logits, weights=None, click_rate=0.1, batch=4096, repeats=1):
+    weights = np.ones(len(labels)) if weights is None else weights
+    rows = EncodedBatch(labels=labels, logit=logits, weights=weights)
+    starts = [*range(0, len(labels), batch)] * repeats
+    return Meter(click_rate, 1).over(rows.taken(slice(start, start + batch)) for start in starts)
+
+
+def by_ops(labels, logits, weights=None, click_rate=0.1, batch=4096, repeats=1):
     weights = np.ones(len(labels)) if weights is None else weights
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         inputs = [tf.compat.v1.placeholder(tf.float32, [None]) for _ in range(3)]
@@ -22,6 +32,20 @@ def streamed(labels, logits, weights=None, click_rate=0.1, batch=4096, repeats=1
         return session.run({name: value for name, (value, _) in ops.items()})
 
 
+@pytest.fixture(params=[by_ops, by_meter])
+def streamed(request):
+    return request.param
+
+
+def test_the_meter_has_the_pr_curve_of_the_ops():
+    random = np.random.default_rng(0)
+    logits = random.normal(-2, 2, 500).astype(np.float32)
+    labels = random.random(500) < expit(logits)
+    summary = tf.compat.v1.Summary.FromString(by_ops(labels, logits)["pr_curve"])
+    expected = tf.make_ndarray(summary.value[0].tensor)[:2]
+    np.testing.assert_array_equal(by_meter(labels, logits)["pr_counts"], expected)
+
+
 @pytest.mark.parametrize(
     ("rows", "rate", "spread", "batch"),
     [
@@ -32,7 +56,7 @@ def streamed(labels, logits, weights=None, click_rate=0.1, batch=4096, repeats=1
     ],
 )
 @pytest.mark.parametrize("weighted", [False, True])
-def test_metrics_match_scikit_learn(rows, rate, spread, batch, weighted):
+def test_metrics_match_scikit_learn(streamed, rows, rate, spread, batch, weighted):
     random = np.random.default_rng(rows)
     logits = random.normal(logit(rate), spread, rows).astype(np.float32)
     p = expit(logits.astype(float))
@@ -56,19 +80,19 @@ def test_metrics_match_scikit_learn(rows, rate, spread, batch, weighted):
     )
 
 
-def test_a_constant_score_ranks_nothing():
+def test_a_constant_score_ranks_nothing(streamed):
     got = streamed(np.arange(1000) < 10, np.full(1000, logit(0.01)), click_rate=0.01)
     assert (got["auc"], got["pr_auc"], got["ne"]) == pytest.approx((0.5, 0.01, 1))
 
 
-def test_rows_past_float32_precision_all_count():
+def test_rows_past_float32_precision_all_count(streamed):
     rows = 2**20 + 1
     got = streamed(np.arange(rows) % 2, np.zeros(rows), batch=2**20, repeats=17)
     assert got["rows"] == 17 * rows > 2**24
     assert got["log_loss"] == pytest.approx(entropy(0.5), rel=1e-9)
 
 
-def test_with_no_clicks_only_the_losses_are_defined():
+def test_with_no_clicks_only_the_losses_are_defined(streamed):
     got = streamed(np.zeros(5), np.arange(5.0))
     assert np.isnan([got["auc"], got["pr_auc"], got["calibration"]]).all()
     assert np.isfinite(got["ne"])
