@@ -124,6 +124,8 @@ def write_synthetic(seed: int) -> Tables:
 
 
 def delays(data: Path) -> None:
+    """There are no counters, which without the correction would see each purchase too early."""
+
     def compare(name: str, arrival: str, window: str, *flags: str) -> None:
         Path("late.toml").write_text(f'[labels.buy]\ntime = "{arrival}"\nwindow = "{window}"')
         cases = {
@@ -132,7 +134,7 @@ def delays(data: Path) -> None:
             "with every purchase": ["--data=whole.csv", f"--ignore={arrival}"],
         }
         for case, own in cases.items():
-            test = train("--label=buy", "--test=later.csv", *own, *flags)
+            test = train("--label=buy", "--no-counters", "--test=later.csv", *own, *flags)
             print_row(name, case, f"{test['log_loss']:.5f}", f"{test['calibration']:.3f}")
 
     print_header("log", "training rows", "later log loss", "calibration")

@@ -1,6 +1,6 @@
 """Hill climbing on validation rows: the hyperparameter search of trees, weights and studies."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -18,14 +18,16 @@ class Search(Generic[Result]):
     is_last: Callable[[Result, Result], bool] = lambda new, best: False  # of a climb, though better
     changes: Changes = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
+    upcoming: list[Changes] = field(default_factory=list)  # what may follow the trial under way
     _best: int = 0
 
     @property
     def best(self) -> Result:
         return self.results[self._best]
 
-    def attempt(self, changes: Mapping[str, Any]) -> bool:
+    def attempt(self, changes: Mapping[str, Any], then: Iterable[Mapping[str, Any]] = ()) -> bool:
         """Try these changes on top of the best ones, and tell whether to go on that way."""
+        self.upcoming = [{**self.changes, **each} for each in then]
         result = self.run({**self.changes, **changes})
         return result is not None and self.consider(changes, result)
 
@@ -38,12 +40,14 @@ class Search(Generic[Result]):
             return is_first or not self.is_last(result, earlier)
         return self.is_close(result, earlier)
 
-    def climb(self, key: str, *directions: Iterable[Any]) -> None:
+    def climb(self, key: str, *directions: Sequence[Any]) -> None:
         """Take a direction's values for as long as they help, or else the next direction's."""
         start = self._best
-        for values in directions:
-            for value in values:
-                if not self.attempt({key: value}):
+        for place, values in enumerate(directions):
+            others = [other[0] for other in directions[place + 1 :]]
+            for step, value in enumerate(values):
+                then = [*(() if step else others), *values[step + 1 :]]
+                if not self.attempt({key: value}, [{key: each} for each in then]):
                     break
             if self._best != start:
                 return

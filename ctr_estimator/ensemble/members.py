@@ -7,7 +7,7 @@ from feature_builder.schema import Schema
 
 _MOST_FFM_FIELDS = 64  # its work grows as their square
 _FEWEST_FOR_A_NETWORK = 500  # training clicks, and non-clicks
-# In units of one cell of an embedding, as measured on 100 candidates.
+# Rough times for a row, in units of one cell of an embedding.
 _DENSE_COST, _SPLIT_COST, _INPUT_COST, _FIXED_COST = 0.03, 6, 30, 1000
 
 

@@ -16,9 +16,10 @@ from ctr_estimator.system import runtime
 from feature_builder.forest import lightgbm_file
 from feature_builder.profile import Profile
 from input_fn.clock import Clock
-from input_fn.enrich.table import LEARNED, Table
+from input_fn.enrich.table import LEARNED, SERVED, Table
 from input_fn.enrich.tables import Tables
 from input_fn.manifest import Manifest, Prepared
+from input_fn.side_table import SideTables
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Version:
 
     def loaded(self) -> Self:
         """Read now whatever scoring a log will need, since an update may delete those files."""
-        has_tables = self.counts or self.tables.sides
+        has_tables = any([self.counts, self.sides])
         _ = self.profile, has_tables and self.clock
         return self
 
@@ -132,12 +133,17 @@ class Version:
 
     @cached_property
     def tables(self) -> Tables:
-        return Tables.load(self.table_folder or self.prepared, self.model.schema)
+        return Tables(self.model.schema, self.counts, self.sides)
 
-    @property
+    @cached_property
     def counts(self) -> Table | None:
         """The counters' table that it serves."""
-        return self.tables.counts
+        schema, folder = self.model.schema, self.table_folder or self.prepared
+        return Table.load(folder / SERVED, schema) if schema.counters else None
+
+    @cached_property
+    def sides(self) -> SideTables:
+        return SideTables.load(self.table_folder or self.prepared, self.model.schema)
 
     @property
     def learned_counts(self) -> Table | None:

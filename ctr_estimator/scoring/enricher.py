@@ -37,7 +37,7 @@ class Enricher:
         timed, clock = block, self._version.clock if any(join.time for join in joins) else None
         if clock and (times := clock.read(block)) is not None:  # as a request, if it has none
             timed = replace(block, times=np.nan_to_num(times, nan=np.inf))
-        return replace(self._version.tables.sides.added_to(timed), times=block.times)
+        return replace(self._version.sides.added_to(timed), times=block.times)
 
     def added_to(self, block: RawBatch) -> RawBatch:
         """Use the table as it stands, unless the rows have their features already."""

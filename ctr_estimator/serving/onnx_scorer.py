@@ -13,9 +13,11 @@ from ctr_estimator.export.columns import ONNX_FILE
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.run.version import Version
 from ctr_estimator.scoring.log_scorer import LogScorer, Scores
+from ctr_estimator.serving.errors import RequestError
 from ctr_estimator.serving.model import Model
 from ctr_estimator.serving.runtimes import DEFAULT_SIGNATURE
 from feature_builder.batch import EncodedBatch
+from feature_builder.errors import InputError
 from feature_builder.kinds import Column, Form
 from feature_builder.parsing.cells import VALUES_SUFFIX
 from feature_builder.parsing.numbers import Decimal
@@ -73,10 +75,14 @@ class OnnxScorer(LogScorer):
             run, request = slice(start, min(start + step, block.rows)), dict[str, np.ndarray]()
             for column in self.schema.columns:
                 request |= _inputs(parsed, column, run)
-            outputs, ids = self._signature.runner(
-                [request[n] for n in self._signature.columns.names]
-            )
-            yield run, EncodedBatch(outputs, ids=ids)
+            yield run, self._scored([request[name] for name in self._signature.columns.names])
+
+    def _scored(self, request: list[np.ndarray]) -> EncodedBatch:
+        try:
+            outputs, ids = self._signature.runner(request)
+        except RequestError as error:
+            raise InputError(str(error)) from error
+        return EncodedBatch(outputs, ids=ids)
 
 
 def _is_small(data: Sequence[str]) -> bool:

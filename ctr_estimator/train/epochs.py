@@ -68,11 +68,18 @@ class CountingHook(tf.estimator.SessionRunHook):
         self, estimator: tf.estimator.Estimator, batches: Callable[[], Any], *hooks: Any
     ) -> None:
         try:
+            self.train_beside_others(estimator, batches, *hooks)
+        finally:
+            tf.compat.v1.summary.FileWriterCache.clear()
+
+    def train_beside_others(
+        self, estimator: tf.estimator.Estimator, batches: Callable[[], Any], *hooks: Any
+    ) -> None:
+        """Leave the writers of summaries open, since TensorFlow can only close all of them."""
+        try:
             estimator.train(batches, hooks=[*hooks, self])
         except tf.estimator.NanLossDuringTrainingError:
             raise Diverged from None
-        finally:
-            tf.compat.v1.summary.FileWriterCache.clear()
 
 
 class EpochHook(CountingHook):

@@ -3,26 +3,29 @@
 import dataclasses
 import math
 import tempfile
-from collections.abc import Set
-from functools import partial
+from collections.abc import Mapping, Sequence, Set
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from ctr_estimator.config import Metric
 from ctr_estimator.estimator import Model
 from ctr_estimator.run.state import Metrics, Progress, Trial, shortfall
-from ctr_estimator.system.console import Console
+from ctr_estimator.system.console import Advance, Console
 from ctr_estimator.system.memory import cells_per_row, fits_in_memory
 from ctr_estimator.train.defaults import LARGE_LOG
 from ctr_estimator.train.recorders import TrialRecorder
+from ctr_estimator.train.side_by_side import SideBySide, Wanted
 from ctr_estimator.train.trials import Pruner, Trials, starts_slower
 from feature_builder.deadline import NO_DEADLINE, Deadline
 from feature_builder.errors import plural
 from feature_builder.search import Changes, Search
 from input_fn.manifest import Prepared
 from input_fn.records import Records
+from model_fn.registry import Scale
 from model_fn.settings import Settings
 
 # The budget counts multiply-adds, roughly, because seconds would not repeat.
@@ -87,82 +90,21 @@ def search_settings(
     if _FEWEST_TRIALS * _TYPICAL_EPOCHS * _epoch_cost(model, sample.train, has_kernel) > budget:
         return Found(model, [])
 
-    def run(changes: Changes) -> _Tried | None:
-        candidate = dataclasses.replace(model, schema=sample.schema).with_settings(**changes)
-        work = _epoch_cost(candidate, sample.train, has_kernel)
-        if _TYPICAL_EPOCHS * work + sum(tried.work for tried in search.results) > budget:
-            return None
-        if changes and not fits_in_memory(model.name, model.layout, candidate.settings):
-            return None
-        if changes and deadline.has_passed:
-            return None
-        advance(0, f"trying {model.name} with {_shown(changes) or 'its defaults'}")
-        recorder = new_recorder() if scratch and parts == 1 else None
-        curve = trials.learning_curve(
-            candidate, partial(should_prune, candidate.settings), recorder
-        )
-        advance(round(curve.done * sample.train.rows))
-        valid, work = curve.best_valid(metric), max(curve.done, 1) * work
-        return _Tried(changes, candidate.settings, curve, valid, work, recorder)
-
-    def new_recorder() -> TrialRecorder:
-        for tried in search.results:
-            if tried.recorder and tried is not search.best:
-                tried.recorder.copies.clear()
-        target = to_beat(search.best, _CLEAR_GAIN) if search.results else math.inf
-        return TrialRecorder(Path(tempfile.mkdtemp(dir=scratch)), target)
-
-    def to_beat(best: _Tried, gain: float) -> float:
-        return shortfall(best.valid, metric) * (1 - gain)
-
-    def should_prune(settings: Settings, curve: Progress) -> bool:
-        if not search.results or not (leader := search.best).valid:
-            return False
-        if model.spec.dense_weights(model.layout, settings):
-            return False  # a network's curve can stay level for a while, and then fall again
-        target = to_beat(leader, _CLEAR_GAIN)
-        if min(curve.shortfalls(metric)) < target:
-            return False
-        is_slower = starts_slower(settings, leader.settings)
-        is_behind = not is_slower and pruner.stays_behind(curve, leader.curve)
-        return is_behind or pruner.cannot_reach(curve, target)
-
-    def is_better(new: _Tried, best: _Tried) -> bool:
-        return shortfall(new.valid, metric) < to_beat(best, _CLEAR_GAIN)
-
-    def is_last(new: _Tried, best: _Tried) -> bool:
-        """After a narrow gain that cost more, the next step would gain less and cost more still."""
-        is_narrow = shortfall(new.valid, metric) > to_beat(best, _NARROW_GAIN)
-        return is_narrow and new.work > _MUCH_COSTLIER * best.work
-
-    def is_far_behind(tried: _Tried) -> bool:
-        return to_beat(tried, _LARGE_GAIN) > shortfall(search.best.valid, metric)
-
-    def is_worth_going_on() -> bool:
-        """Where the penalties have gained little, the other settings gain less still.
-
-        A network is the exception, so it goes on unless it will be a lesser member of a blend.
-        """
-        first, best = search.results[0], search.best
-        has_gained = shortfall(best.valid, metric) < to_beat(first, _LARGE_GAIN)
-        is_network = model.spec.dense_weights(model.layout, model.settings) > 0
-        is_leading = is_network and shortfall(best.valid, metric) < rival * (1 - _LARGE_GAIN)
-        return has_gained or is_leading or sum(each.work for each in search.results) < _LITTLE_WORK
-
-    trials, pruner = Trials(sample, metric, epochs, deadline), Pruner(metric, epochs)
-    search: Search[_Tried] = Search(run, is_better, is_last=is_last)
+    trials = Trials(sample, metric, epochs, deadline)
+    on_sample = dataclasses.replace(model, schema=sample.schema)
     with console.progress("searching") as advance:
-        search.attempt({})
-        for changes in alternatives:  # each goes further from the defaults than the one before
-            if not search.attempt(changes) and search.results and is_far_behind(search.results[-1]):
-                break
-        for scale in scales:
-            if search.results and not (
-                scale.key in _MAIN or scale is scales[0] or is_worth_going_on()
-            ):
-                break
-            start = getattr(model.with_settings(**search.changes).settings, scale.key)
-            search.climb(scale.key, *scale.directions(start))
+        searcher = _Searcher(
+            on_sample,
+            sample.train,
+            trials,
+            Pruner(metric, epochs),
+            budget,
+            has_kernel,
+            deadline,
+            scratch if parts == 1 else None,
+            advance,
+        )
+        search = searcher.search(alternatives, scales, rival)
     model = model.with_settings(**search.changes)
     searched = dict.fromkeys(key for tried in search.results for key in tried.changes)
     chosen = _shown({key: getattr(model.settings, key) for key in searched}) or "the defaults"
@@ -174,6 +116,129 @@ def search_settings(
     ]
     best = search.best.recorder if search.results else None
     return Found(model, tried, best if best and best.is_whole else None)
+
+
+@dataclasses.dataclass
+class _Searcher:
+    """Decides which trials to run, and for how long."""
+
+    model: Model
+    rows: Records
+    trials: Trials
+    pruner: Pruner
+    budget: float
+    has_kernel: bool
+    deadline: Deadline
+    scratch: Path | None
+    advance: Advance
+
+    def __post_init__(self) -> None:
+        model = self.model
+        self._is_network = model.spec.dense_weights(model.layout, model.settings) > 0
+        self._search: Search[_Tried] = Search(self._run, self._is_better, is_last=self._is_last)
+        self._runner = SideBySide(self._trial, _trials_at_once(model, self._is_network))
+
+    def search(
+        self, alternatives: Sequence[Mapping[str, float]], scales: Sequence[Scale], rival: float
+    ) -> Search[_Tried]:
+        search = self._search
+        with ExitStack() as stack:
+            stack.callback(tf.compat.v1.summary.FileWriterCache.clear)
+            stack.enter_context(self._runner)
+            search.attempt({}, then=alternatives)
+            # Each goes further from the defaults than the one before.
+            for place, changes in enumerate(alternatives):
+                if not search.attempt(changes, alternatives[place + 1 :]) and self._is_far_behind():
+                    break
+            for scale in scales:
+                if not (scale.key in _MAIN or scale is scales[0] or self._is_worth_more(rival)):
+                    break
+                start = getattr(self.model.with_settings(**search.changes).settings, scale.key)
+                search.climb(scale.key, *scale.directions(start))
+        return search
+
+    def _run(self, changes: Changes) -> _Tried | None:
+        if not self._can_afford(changes):
+            return None
+        for tried in self._search.results:
+            if tried.recorder and tried is not self._search.best:
+                tried.recorder.copies.clear()
+        self.advance(0, f"trying {self.model.name} with {_shown(changes) or 'its defaults'}")
+        tried = self._runner.run(changes, list(filter(self._can_afford, self._search.upcoming)))
+        self.advance(round(tried.curve.done * self.rows.rows))
+        return tried
+
+    def _can_afford(self, changes: Changes) -> bool:
+        model = self.model.with_settings(**changes)
+        work = _TYPICAL_EPOCHS * _epoch_cost(model, self.rows, self.has_kernel)
+        if work + sum(tried.work for tried in self._search.results) > self.budget:
+            return False
+        fits = fits_in_memory(model.name, model.layout, model.settings)
+        return not changes or (fits and not self.deadline.has_passed)
+
+    def _trial(self, changes: Changes, wanted: Wanted) -> _Tried:
+        """It may start before its turn, and then waits for that wherever it could be pruned."""
+
+        def should_stop(curve: Progress) -> bool:
+            # A network's curve can stay level for a while, and then fall again.
+            if self._is_network or not self.pruner.can_tell(curve):
+                return self._runner.has_ended or (wanted.done() and not wanted.result())
+            is_wanted = wanted.result() and not self._runner.has_ended
+            return not is_wanted or self._should_prune(model.settings, curve)
+
+        model, recorder = self.model.with_settings(**changes), None
+        if self.scratch:
+            results = self._search.results
+            target = self._to_beat(self._search.best, _CLEAR_GAIN) if results else math.inf
+            recorder = TrialRecorder(Path(tempfile.mkdtemp(dir=self.scratch)), target)
+        curve = self.trials.learning_curve(model, should_stop, recorder)
+        work = max(curve.done, 1) * _epoch_cost(model, self.rows, self.has_kernel)
+        valid = curve.best_valid(self.pruner.metric)
+        return _Tried(changes, model.settings, curve, valid, work, recorder)
+
+    def _should_prune(self, settings: Settings, curve: Progress) -> bool:
+        if not self._search.results or not (leader := self._search.best).valid:
+            return False
+        target = self._to_beat(leader, _CLEAR_GAIN)
+        if min(curve.shortfalls(self.pruner.metric)) < target:
+            return False
+        is_slower = starts_slower(settings, leader.settings)
+        is_behind = not is_slower and self.pruner.stays_behind(curve, leader.curve)
+        return is_behind or self.pruner.cannot_reach(curve, target)
+
+    def _to_beat(self, tried: _Tried, gain: float = 0) -> float:
+        return shortfall(tried.valid, self.pruner.metric) * (1 - gain)
+
+    def _is_better(self, new: _Tried, best: _Tried, gain: float = _CLEAR_GAIN) -> bool:
+        return self._to_beat(new) < self._to_beat(best, gain)
+
+    def _is_last(self, new: _Tried, best: _Tried) -> bool:
+        """After a narrow gain that cost more, the next step would gain less and cost more still."""
+        return (
+            not self._is_better(new, best, _NARROW_GAIN) and new.work > _MUCH_COSTLIER * best.work
+        )
+
+    def _is_far_behind(self) -> bool:
+        """Tell it of the latest trial."""
+        results = self._search.results
+        return bool(results) and self._is_better(self._search.best, results[-1], _LARGE_GAIN)
+
+    def _is_worth_more(self, rival: float) -> bool:
+        """Where the penalties have gained little, the other settings gain less still.
+
+        A network is the exception, so it goes on unless it will be a lesser member of a blend.
+        """
+        if sum(tried.work for tried in self._search.results) < _LITTLE_WORK:
+            return True
+        first, best = self._search.results[0], self._search.best
+        is_leading = self._is_network and self._to_beat(best) < rival * (1 - _LARGE_GAIN)
+        return is_leading or self._is_better(best, first, _LARGE_GAIN)
+
+
+def _trials_at_once(model: Model, is_network: bool) -> int:
+    import os
+
+    return int(os.environ.get("W", 1))
 
 
 def _shown(changes: Changes) -> str:

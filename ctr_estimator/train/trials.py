@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -25,6 +26,14 @@ _RATES = ("learning_rate", "linear_rate")
 _PENALTIES = ("l2", "linear_l2", "leaf_l2_ratio")
 
 
+class _OnceBuilt(tf.estimator.SessionRunHook):
+    def __init__(self, then: Callable[[], None]) -> None:
+        self._then = then
+
+    def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
+        self._then()
+
+
 class Trials:
     """Trains models on one log, for at most so many `epochs`."""
 
@@ -34,6 +43,7 @@ class Trials:
         self._prepared, self._metric, self._epochs = prepared, metric, epochs
         self._deadline = deadline
         self._input_fns: dict[tuple[int, int], Callable[[], tf.data.Dataset]] = {}
+        self._one_at_a_time = threading.Lock()  # to build a graph, which seeds Python's `random`
         self._graph = tf.Graph()  # which owns the Python functions that they call
 
     def learning_curve(
@@ -41,7 +51,7 @@ class Trials:
     ) -> Progress:
         """Train until the metric stalls, and return the validations. Only a `recorder` has more."""
         progress = recorder.progress if recorder else Progress()
-        prepared, metric, batches = self._prepared, self._metric, self._input_fn(model)
+        prepared, metric = self._prepared, self._metric
         model = dataclasses.replace(model, is_measured=bool(recorder))
 
         def is_finished() -> bool:
@@ -50,7 +60,13 @@ class Trials:
                 prune(progress) or has_ended or has_stalled(progress, metric, prepared.train.rows)
             )
 
-        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Diverged):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.suppress(Diverged),
+            contextlib.ExitStack() as building,
+        ):
+            building.enter_context(self._one_at_a_time)
+            batches = self._input_fn(model)
             hook = EpochHook(
                 model,
                 prepared,
@@ -65,7 +81,7 @@ class Trials:
                 estimator = model.estimator(recorder.folder, summary_steps(prepared.train, model))
             else:
                 estimator = model.estimator(Path(folder))
-            hook.train(estimator, lambda: batches())
+            hook.train_beside_others(estimator, lambda: batches(), _OnceBuilt(building.close))
         return progress
 
     def _input_fn(self, model: Model) -> Callable[[], tf.data.Dataset]:
@@ -92,15 +108,18 @@ class Pruner:
     metric: Metric
     epochs: int
 
+    def can_tell(self, curve: Progress) -> bool:
+        return curve.done >= _FEWEST_EPOCHS_TO_PRUNE
+
     def cannot_reach(self, curve: Progress, target: float) -> bool:
         """Tell whether the curve falls too slowly to get down to the target."""
-        if curve.done < _FEWEST_EPOCHS_TO_PRUNE:
+        if not self.can_tell(curve):
             return False
         return self._extrapolated(curve, lambda epoch: self._best_by(curve, epoch)) > target
 
     def stays_behind(self, curve: Progress, leader: Progress) -> bool:
         """Tell whether the curve trails the leader's, epoch for epoch, and gains too slowly."""
-        if curve.done < _FEWEST_EPOCHS_TO_PRUNE:
+        if not self.can_tell(curve):
             return False
 
         def gap(epoch: float) -> float:

@@ -1,11 +1,11 @@
 """What click rate a new period should have, and how far from that it may be."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy.special import betainc, ndtr
 
 from feature_builder.batch import EncodedBatch
 from input_fn.ledger import Period
@@ -49,10 +49,16 @@ def is_off(rows: EncodedBatch, rate: float, tolerance: Tolerance) -> bool:
     observed = weights @ labels / weights.sum()
     events = weights.sum() ** 2 / (weights @ _weight_of_an_event(labels, weights))
     events = min(events, weights.sum()) if weights.max() == 1 else events  # as with late labels
-    # On this scale a rate's standard error is the same at any rate, and holds for few clicks too.
-    gap = 2 * abs(math.asin(math.sqrt(observed)) - math.asin(math.sqrt(min(rate, 1))))
     is_far = not rate / tolerance.factor <= observed <= rate * tolerance.factor
-    return is_far and gap * math.sqrt(events) > tolerance.errors
+    return is_far and _chance_of(observed, min(rate, 1), events) < ndtr(-tolerance.errors)
+
+
+def _chance_of(observed: float, rate: float, events: float) -> float:
+    """Return the binomial tail from the observed rate outward. A normal one fails a rare label."""
+    if observed < rate:
+        observed, rate = 1 - observed, 1 - rate
+    clicks = observed * events
+    return float(betainc(clicks, events - clicks + 1, rate))
 
 
 def _weight_of_an_event(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:

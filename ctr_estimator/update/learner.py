@@ -161,7 +161,6 @@ class Learner:
     ) -> None:
         """Put the counters' tables, the ledger and the held-out rows in the version's folder."""
         folder, ledger, current = version.prepared, self.new.ledger, self.current
-        self.reader.sides.save(folder)
         self.reader.has_newer_tables = False
         if rows.table:
             rows.table.save(folder / LEARNED)

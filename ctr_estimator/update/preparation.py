@@ -52,6 +52,7 @@ def prepare(
         prepared = dataclasses.replace(steps, split=split).write(
             Inferred(schema, []), _totals(split)
         )
+    reader.sides.save(prepared.folder)
     console.warn_each(prepared.manifest.notes)
     if not prepared.train.rows:
         raise InputError("--negative-rate has left no row to learn from. Give more rows.")

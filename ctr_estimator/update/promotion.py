@@ -88,7 +88,7 @@ def _copied(source: Version, live: Version, console: Console) -> tuple[Version, 
         folder = _copy_prepared(source.prepared, run)
     schema.save(folder)
     ledger.save(folder)
-    source.tables.sides.save(folder)
+    source.sides.save(folder)
     if source.counts:
         counted = counted_ledger(source.run, source.record)
         counted.take_over(ledger, ledger.parts, hashes_alike=True)

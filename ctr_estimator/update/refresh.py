@@ -149,15 +149,15 @@ def _scored(rows: StoredRows, table: Table) -> tuple[dict[str, EncodedBatch], di
 def _publish(
     new: NewRows, accepted: Sequence[tuple[NewPeriod, Period]], table: Table, reader: Reader
 ) -> Attempt:
-    rows = StoredRows.joined(period.rows for period, _ in accepted) + new.restated
+    rows = StoredRows.joined(period.rows for period, _ in accepted)
+    weight = sum(float(batch.weights.sum()) for batch in rows.read())
     files = list(dict.fromkeys(address for period, _ in accepted for address in period.addresses))
-    table = counted(table, rows.read(), reader.scratch)
+    table = counted(table, (rows + new.restated).read(), reader.scratch)
     new.mark_restated_learned()
     for period, found in accepted:
         period.mark_learned(new.known_until)
         new.ledger.periods = with_period(new.ledger.periods, found)
     published = _publish_tables(reader, Counts(table, new.ledger_now()), files)
-    weight = sum(found.weight for _, found in accepted)
     clicks = sum(found.clicks for _, found in accepted)
     return Attempt(files, weight, clicks, {"counted_until": table.dated}, published)
 

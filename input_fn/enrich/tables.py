@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
 
 from feature_builder.keyed import Keyed
 from feature_builder.schema import Schema
@@ -18,11 +17,6 @@ class Tables:
     schema: Schema
     counts: Table | None
     sides: SideTables
-
-    @classmethod
-    def load(cls, folder: Path, schema: Schema) -> Self:
-        counts = Table.load(folder / SERVED, schema) if schema.counters else None
-        return cls(schema, counts, SideTables.load(folder, schema))
 
     @cached_property
     def keyed(self) -> dict[str, Keyed]:

@@ -36,6 +36,11 @@ def test_it_blends_its_members_and_resumes_updates_and_rolls_back(
     assert len(alone) > 1
     assert scorer.score(rows)["probability"] == pytest.approx(expected, abs=1e-5)
 
+    row = ctr("explain", "--model-dir", run, "--row=7", "--json").json
+    assert sum(x["logit"] for x in row["contributions"]) == pytest.approx(row["logit"], abs=1e-4)
+    ctr("report", "--model-dir", run, "--sample=200")
+    assert "weights in the blend" in (run / "report.html").read_text()
+
     before = predict(run, small_log / "test.csv")
     live = shutil.copytree(run, tmp_path / "live")
     assert ctr("update", "--model-dir", run, "--data", write_day(0), "--json").json["published"]

@@ -45,7 +45,7 @@ def count_calls(monkeypatch, owner, name):
 
 
 def test_the_best_trial_is_what_training_again_would_give(train, monkeypatch):
-    trainings = count_calls(monkeypatch, EpochHook, "train")
+    trainings = count_calls(monkeypatch, EpochHook, "train_beside_others")
     kept = train("kept")
     trials = len(RunDir.open(kept).state.trials)
     assert len(trainings) == trials > 2
