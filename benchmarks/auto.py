@@ -21,7 +21,8 @@ from counters import seconds_to_score
 from measure import Measured, logs_in, measure, ours, print_header, print_row
 from untuned_peer import CRITEO
 
-from ctr_estimator.system.runtime import default_threads
+from ctr_estimator.serving.model import Model
+from ctr_estimator.system.runtime import configure, default_threads
 from model_fn.registry import BUILT_IN
 
 HERE = Path(__file__).parent
@@ -73,18 +74,22 @@ def results(folder: Path, runs: Path, arguments: argparse.Namespace, plots: bool
 
 def latencies(folder: Path, runs: Path) -> Iterator[list[str]]:
     """Time 100 candidates from their parsed rows to their scores, in turns."""
-    from ctr_estimator.serving.model import Model
 
     options = {"sep": "\t", "names": CRITEO} if folder.name == "criteo" else {}
     frame = pd.read_csv(next(folder.glob("test*")), nrows=100, **options).drop(columns="label")
     rows = json.loads(frame.to_json(orient="records"))
+
+    def usual_seconds(model: Model) -> float:
+        """Several calls in a row, so that it has the cache to itself as it would in a server."""
+        return statistics.median(seconds_to_score(model, rows) for _ in range(20))
+
     exports = [
         Path(json.loads(ours("export", f"--model-dir={runs / model}", "--onnx").out)["export"])
         for model in ("ffm", "auto")
     ]
     for runtime in ("onnx", "tensorflow"):
         served = [Model(export, 1, 1, runtime) for export in exports]
-        rounds = [[seconds_to_score(each, rows) for each in served] for _ in range(200)]
+        rounds = [[usual_seconds(each) for each in served] for _ in range(10)]
         ffm, auto = (1000 * statistics.median(own) for own in zip(*rounds, strict=True))
         yield [folder.name, runtime, f"{ffm:.2f}", f"{auto:.2f}", f"{auto / ffm:.1f} ×"]
 
@@ -99,7 +104,8 @@ def plot(found: list[Result], title: str, file: Path) -> None:
         axes.scatter([x.process.seconds for x in own], [x.ne for x in own], c=colour, label=name)
     for each in found:
         place = each.process.seconds, each.ne
-        axes.annotate(each.tool, place, (5, 4), textcoords="offset points", fontsize=8)
+        offset, side = ((-6, -3), "right") if " " in each.tool else ((6, -3), "left")
+        axes.annotate(each.tool, place, offset, textcoords="offset points", ha=side, fontsize=8)
     axes.set(xscale="log", xlabel="seconds for the whole command", ylabel="test NE", title=title)
     axes.margins(x=0.15)
     axes.xaxis.set_major_formatter("{x:g}")
@@ -115,6 +121,7 @@ def main() -> None:
     parser.add_argument("--sets", default=",".join(READING))
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--autogluon", action=argparse.BooleanOptionalAction, default=True)
+    configure()
     arguments, timings = parser.parse_args(), []
     print_header("set", "tool", "test NE", "seconds", "CPU seconds")
     for place, name in enumerate(arguments.sets.split(",")):

@@ -15,7 +15,7 @@ from ctr_estimator.config import Metric
 from ctr_estimator.estimator import Model
 from ctr_estimator.run.state import Metrics, Progress, Trial, shortfall
 from ctr_estimator.system.console import Advance, Console
-from ctr_estimator.system.memory import cells_per_row, fits_in_memory
+from ctr_estimator.system.memory import cells_per_row, fits_in_memory, memory_at_hand, memory_needed
 from ctr_estimator.train.defaults import LARGE_LOG
 from ctr_estimator.train.recorders import TrialRecorder
 from ctr_estimator.train.side_by_side import SideBySide, Wanted
@@ -39,6 +39,8 @@ _LITTLE_WORK = 5e9  # about a second, which is not worth saving
 _LARGE_GAIN = 4e-3
 _NARROW_GAIN = 1e-3
 _MUCH_COSTLIER = 1.5
+_CORES_A_NETWORK, _CORES_A_TRIAL = 2, 4  # which one trial keeps busy
+_MOST_AT_ONCE = 3  # the search can foresee only two trials
 
 _MAIN = ("l2", "leaf_l2_ratio")  # which are always searched
 
@@ -236,9 +238,10 @@ class _Searcher:
 
 
 def _trials_at_once(model: Model, is_network: bool) -> int:
-    import os
-
-    return int(os.environ.get("W", 1))
+    by_cores = model.settings.threads // (_CORES_A_NETWORK if is_network else _CORES_A_TRIAL)
+    # Half of the memory is left for the copies of their weights.
+    by_memory = memory_at_hand() // (2 * memory_needed(model.name, model.layout, model.settings))
+    return max(min(by_cores, by_memory, _MOST_AT_ONCE), 1)
 
 
 def _shown(changes: Changes) -> str:

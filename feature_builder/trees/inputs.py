@@ -69,6 +69,7 @@ class Codes:
     valid: np.ndarray
     combination: Combination | None = None
     unseen: float = 0.0  # the fraction of validation rows, if the values turn over
+    smoothing: float = 1.0  # times the rows from which its rates would start
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -217,7 +218,7 @@ class Sample:
 
     def _new_rate(self, codes: Codes, in_time: bool) -> InputCells:
         clicks, rows = self.train.clicks, self.train["weights"]
-        prior = self._prior_rows(codes)
+        prior = codes.smoothing * self._prior_rows(codes)
 
         def rate(total: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
             return (total(clicks) + prior * clicks.sum() / rows.sum()) / (total(rows) + prior)

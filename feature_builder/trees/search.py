@@ -188,6 +188,8 @@ def _with_combinations(grower: Grower, best: Grown, deadline: Deadline) -> Grown
         to_beat = (1 - _WORTH_GOING_ON) * best.losses.sum()
         for new in promising(sample, candidates, logits, kept):
             grown = grower.grow(dataclasses.replace(best.recipe, combinations=(*kept, *new)))
+            if not (best.recipe.combinations or grower.is_better(grown, best)):
+                grown = _smoother(grower, grown)
             best = grown if grower.is_better(grown, best) else best
             if best.losses.sum() > to_beat or deadline.has_passed:
                 break
@@ -201,6 +203,14 @@ def _with_combinations(grower: Grower, best: Grown, deadline: Deadline) -> Grown
         return best
     fewer = tuple(codes for codes in best.recipe.combinations if codes in kept)
     return grower.grow(dataclasses.replace(best.recipe, combinations=fewer))
+
+
+def _smoother(grower: Grower, grown: Grown) -> Grown:
+    """Pairs that differ mostly as their two fields do need more smoothing than they seem to."""
+    if _work(grower, grown) > _WORK / 2 or grower.deadline.has_passed:
+        return grown
+    pairs = (dataclasses.replace(codes, smoothing=10) for codes in grown.recipe.combinations)
+    return grower.grow(dataclasses.replace(grown.recipe, combinations=tuple(pairs)))
 
 
 def _early_logits(grower: Grower, grown: Grown) -> np.ndarray:

@@ -26,6 +26,8 @@ def writer_of(op: tf.Operation) -> Writer | None:
             return _stack  # it would take a node for each column
         case "GatherV2" | "ResourceGather" if _picks_single_numbers(op):
             return _gather if op.inputs[1].shape.rank > 1 else _gather_from_vector
+        case "GatherV2" if _picks_within_rows(op):
+            return lambda nodes, x, places, axis: nodes.op("GatherElements", x, places, axis=1)
         case "FloorMod" if op.outputs[0].dtype.is_integer:
             return _floor_mod
         case "FloorDiv" if op.outputs[0].dtype.is_integer:
@@ -49,6 +51,10 @@ def _picks_single_numbers(op: tf.Operation) -> bool:
     indices, output = op.inputs[1], op.outputs[0]
     is_of_a_vector = indices.shape.rank == output.shape.rank and op.get_attr("batch_dims") == 0
     return is_of_a_vector and bool(indices.shape.rank) and output.dtype != tf.string
+
+
+def _picks_within_rows(op: tf.Operation) -> bool:
+    return op.get_attr("batch_dims") == 1 and all(x.shape.rank == 2 for x in op.inputs[:2])
 
 
 def _gather(nodes: Nodes, table: Name, indices: Name, *axis: Name) -> Name:

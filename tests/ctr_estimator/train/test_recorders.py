@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from ctr_estimator.config import make_config
 from ctr_estimator.run.directory import RunDir
 from ctr_estimator.system.console import Console
-from ctr_estimator.train import checkpoints, recorders
+from ctr_estimator.train import checkpoints, recorders, search
 from ctr_estimator.train import train as train_run
 from ctr_estimator.train.epochs import Diverged, EpochHook
 
@@ -16,6 +16,7 @@ from ctr_estimator.train.epochs import Diverged, EpochHook
 @pytest.fixture
 def train(small_log, tmp_path):
     usual = {"data": small_log / "train.csv", "valid": small_log / "valid.csv", "model": "fm"}
+    usual |= {"epochs": 8}
 
     def run(name, **options):
         config = make_config(usual | {"threads": 1, "model_dir": tmp_path / name} | options)
@@ -53,6 +54,17 @@ def test_the_best_trial_is_what_training_again_would_give(train, monkeypatch):
     again = train("again")
     assert len(trainings) == 2 * trials + 1
     np.testing.assert_equal(stored(kept), stored(again))
+
+
+def test_trials_side_by_side_end_as_those_in_turn(train, monkeypatch):
+    monkeypatch.setattr(search, "_trials_at_once", lambda *_: 3)
+    started = count_calls(monkeypatch, EpochHook, "train_beside_others")
+    together = train("together", model="lr")
+    assert len(started) > len(RunDir.open(together).state.trials)
+    monkeypatch.undo()
+    in_turn = train("in turn", model="lr")
+    assert RunDir.open(together).state.trials == RunDir.open(in_turn).state.trials
+    np.testing.assert_equal(stored(together), stored(in_turn))
 
 
 def test_checkpoints_that_wait_end_as_those_that_do_not(train, monkeypatch):
