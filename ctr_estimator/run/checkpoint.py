@@ -33,13 +33,17 @@ def _read_tensors(prefix: Path, names: Sequence[str]) -> Iterator[np.ndarray]:
             yield np.asarray(session.run(restored[dtypes[name]], {name_input: [name]}))
 
 
-def check_checkpoint(prefix: Path) -> None:
-    """Read every tensor, which has a checksum. Estimator would take a lost checkpoint for none."""
+def check_checkpoint(prefix: Path, only_its_end: bool = False) -> None:
+    """Read every tensor, which has a checksum. Estimator would take a lost checkpoint for none.
+
+    They lie in the order of their names, so the last one shows whether a file was cut short.
+    """
     with stored(Path(f"{prefix}.index")):
         names = tf.train.load_checkpoint(str(prefix)).get_variable_to_shape_map()
+    wanted = sorted(names)[-1:] if only_its_end else list(names)
     shards = sorted(prefix.parent.glob(f"{prefix.name}.data-*"))
     with stored(shards[0] if len(shards) == 1 else Path(f"{prefix}.data-*")):
-        collections.deque(_read_tensors(prefix, list(names)), maxlen=0)
+        collections.deque(_read_tensors(prefix, wanted), maxlen=0)
 
 
 def write_tensors(prefix: Path, tensors: Mapping[str, np.ndarray]) -> None:

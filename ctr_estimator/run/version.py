@@ -38,15 +38,14 @@ class Version:
 
     @classmethod
     def of(
-        cls, run: RunDir, number: int | None, threads: int | None = None, is_checked: bool = True
+        cls, run: RunDir, number: int | None, threads: int | None = None, only_scores: bool = False
     ) -> Self:
         """Return a published version, set up to score on this machine. The run takes its config."""
         from ctr_estimator.run.checkpoint import check_checkpoint
         from model_fn import kernels
 
         version = cls.without_weights(run, number, threads)
-        if is_checked:
-            check_checkpoint(version.checkpoint)
+        check_checkpoint(version.checkpoint, only_its_end=only_scores)
         fused = version.model.settings.fused and not kernels.unavailable()
         return dataclasses.replace(version, model=version.model.with_settings(fused=fused))
 

@@ -114,12 +114,12 @@ class Scorer(EvalGraph, LogScorer):
     ) -> Self:
         """Load one whole version, though an update may be deleting it for the next.
 
-        A caller that `only_scores` need not wait for a check of the optimizer's state.
+        A caller that `only_scores` need not wait for all of the optimizer's state to be read.
         """
         while True:
             run = RunDir.open(folder)
             try:
-                return cls(Version.of(run, number, threads, is_checked=not only_scores).loaded())
+                return cls(Version.of(run, number, threads, only_scores).loaded())
             except (InputError, tf.errors.OpError, ValueError):
                 if RunDir.open(folder).state == run.state:
                     if not only_scores:
