@@ -209,28 +209,35 @@ class Features:
                 numbers = tf.unstack(each_value(raw[group], tf.identity), len(group))
                 raw = {**raw, **dict(zip(group, numbers, strict=True))}
         combined = _combined_ids(combinations_of(inputs), local, self.ops)
-        # One op takes all of the counters, which come together.
-        counted = [item.field for item in inputs if item.view == "counter"]
-        for item in inputs:
-            if item.view == "counter":
-                if schema.counters and item.field == counted[0]:
-                    places = [schema.counters.feature_names.index(name) for name in counted]
-                    columns.append(tf.gather(raw[schema.counters.column], places, axis=1))
-                continue
-            if item.combination:
-                columns.append(tf.gather(item.table, combined[item.combination]))
-                continue
-            field, ids = schema.field(item.field), local[item.field]
-            if item.is_raw:
-                x = schema.column(field.sources[0]).numbers(raw)
-                columns.append(tf.where(tf.math.is_finite(x), x, np.float64("nan")))
-            elif item.view == "bag":
-                columns.append(_bag(item.table, field.size, ids, self._values(field, raw, ids)))
+        for view, run in itertools.groupby(inputs, lambda x: "table" if x.is_table else x.view):
+            items = list(run)
+            if view == "table":
+                columns.append(self._table_entries(items, combined))
+            elif view == "counter" and schema.counters:
+                places = [schema.counters.feature_names.index(item.field) for item in items]
+                columns.append(tf.gather(raw[schema.counters.column], places, axis=1))
+            elif view == "bag":
+                for item in items:
+                    field, ids = schema.field(item.field), local[item.field]
+                    columns.append(_bag(item.table, field.size, ids, self._values(field, raw, ids)))
             else:
-                # A value that joined the vocabulary after the trees grew is still rare to them.
-                grown = np.full(field.size - len(item.table), item.table[RARE])
-                columns.append(tf.gather(np.concatenate([item.table, grown]), ids))
+                sources = [schema.column(schema.field(item.field).sources[0]) for item in items]
+                x = _side_by_side(column.numbers(raw) for column in sources)
+                columns.append(tf.where(tf.math.is_finite(x), x, np.float64("nan")))
         return tf.ensure_shape(_side_by_side(columns), [None, sum(i.width for i in inputs)])
+
+    def _table_entries(
+        self, items: Sequence[TreeInput], ids: dict[str | Combination, tf.Tensor]
+    ) -> tf.Tensor:
+        """Return [B, len(items)], by one gather from all their tables laid end to end."""
+        tables = []
+        for item in items:
+            # A value that joined the vocabulary after the trees grew is still rare to them.
+            joined = 0 if item.combination else self.schema.field(item.field).size - len(item.table)
+            tables.append(np.append(item.table, np.full(joined, item.table[RARE])))
+        starts = np.cumsum([0, *map(len, tables[:-1])], dtype=np.int32)
+        places = _side_by_side(ids[item.combination or item.field] for item in items) + starts
+        return tf.gather(np.concatenate(tables), places)
 
 
 def _is_first(entries: tf.Tensor) -> tf.Tensor:

@@ -139,8 +139,8 @@ class TreeInput:
     combination: Combination | None = None  # whose ids to use; `field` is then a name for people
 
     @property
-    def is_raw(self) -> bool:
-        return self.view in ("number", "vector")
+    def is_table(self) -> bool:
+        return self.view in ("category", "count", "rate")
 
     @property
     def width(self) -> int:

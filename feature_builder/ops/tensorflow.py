@@ -101,9 +101,8 @@ class TensorFlowOps:
         return tf.where(tf.equal(tokens, ""), MISSING, found + FIRST_VALUE)
 
     def find(self, wanted: tf.Tensor, keys: np.ndarray) -> tf.Tensor:
-        table = tf.constant(keys)
-        places = tf.minimum(tf.searchsorted(table, wanted), len(keys) - 1)
-        return tf.where(tf.equal(tf.gather(table, places), wanted), places, -1)
+        entries = tf.lookup.KeyValueTensorInitializer(keys, np.arange(len(keys), dtype=np.int32))
+        return tf.lookup.StaticHashTable(entries, -1).lookup(wanted)
 
     def walk(
         self, trees: Trees, inputs: tf.Tensor, with_leaves: int
