@@ -90,7 +90,7 @@ def _sample(schema: Schema, steps: Preparation) -> Sample:
     features, inputs = build_features(schema), plain_inputs(schema, *counts)
     limit = min(_SAMPLE_CELLS // sum(item.width for item in inputs), _SAMPLE_ROWS)
     train, valid = sample_rows(schema, steps, lambda raw: features.tree_inputs(raw, inputs), limit)
-    return Sample(inputs, train, valid, steps.seed)
+    return Sample(inputs, train, valid, steps.seed, has_clock=bool(steps.split.log.clock))
 
 
 def sample_rows(

@@ -6,7 +6,8 @@ the click rate of the other folds. Any later row gets the whole table.
 
 Where a field's values turn over, later rows often hold one that no table knows, so as large a
 fraction of training rows is treated as unseen. Even then the other folds know how a value will fare
-later. So the trees may instead be shown only what the earlier periods of the log knew.
+later. So the trees may instead be shown only what the earlier periods of the log knew. With a clock
+they always are, for every rate.
 """
 
 import copy
@@ -102,8 +103,14 @@ class Sample:
     """Rows of `plain_inputs`, in the log's order, from which every view is made."""
 
     def __init__(
-        self, inputs: Sequence[TreeInput], train: EncodedBatch, valid: EncodedBatch, seed: int
+        self,
+        inputs: Sequence[TreeInput],
+        train: EncodedBatch,
+        valid: EncodedBatch,
+        seed: int,
+        has_clock: bool = False,
     ) -> None:
+        self.has_clock = has_clock
         # Weights count rows, as the penalties expect, unless they are too small to mean that.
         lift = max(1 / train["weights"].mean(), 1)
         self.train, self.valid = (r | {"weights": r["weights"] * lift} for r in (train, valid))
@@ -211,7 +218,7 @@ class Sample:
         )
 
     def _rate(self, codes: Codes, in_time: bool) -> InputCells:
-        key = codes, in_time and bool(codes.unseen)
+        key = codes, self.has_clock or (in_time and bool(codes.unseen))
         if key not in self._rates:
             self._rates[key] = self._new_rate(*key)
         return self._rates[key]

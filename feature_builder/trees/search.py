@@ -146,15 +146,16 @@ class Grower:
 def best_trees(grower: Grower, trials: bool) -> tuple[Grown, int]:
     """Return the final trees, and the number of trials behind them."""
     leaves = 24 if grower.sample.train.scarcer_outcome > 1000 else 6
+    first = Recipe(leaves, in_time=grower.sample.has_clock)
     if not (trials and grower.can_validate):
-        return grower.grow(Recipe(leaves, rate=0.1)), 0
+        return grower.grow(dataclasses.replace(first, rate=0.1)), 0
 
     for_trials = grower.deadline.after_fraction(_TIME_FOR_TRIALS)
 
     def run(changes: Changes) -> Grown | None:
         if search.results and for_trials.has_passed:
             return None
-        recipe = dataclasses.replace(Recipe(leaves), **changes)
+        recipe = dataclasses.replace(first, **changes)
         best = search.best.recipe if search.results else None
         # Time order gains the most, so it is tried whatever the log's size.
         if best and recipe.in_time == best.in_time:
@@ -166,7 +167,7 @@ def best_trees(grower: Grower, trials: bool) -> tuple[Grown, int]:
 
     search: Search[Grown] = Search(run, grower.is_better)
     search.attempt({})
-    if grower.use_labels and grower.sample.turns_over:
+    if grower.use_labels and grower.sample.turns_over and not first.in_time:
         search.attempt({"in_time": True})
     if grower.use_labels and (combined := _with_combinations(grower, search.best, for_trials)):
         search.consider({"combinations": combined.recipe.combinations}, combined)
@@ -188,7 +189,8 @@ def _with_combinations(grower: Grower, best: Grown, deadline: Deadline) -> Grown
         to_beat = (1 - _WORTH_GOING_ON) * best.losses.sum()
         for new in promising(sample, candidates, logits, kept):
             grown = grower.grow(dataclasses.replace(best.recipe, combinations=(*kept, *new)))
-            if not (best.recipe.combinations or grower.is_better(grown, best)):
+            is_close = grown.losses.sum() < (1 + _WORTH_GOING_ON) * best.losses.sum()
+            if is_close and not (best.recipe.combinations or grower.is_better(grown, best)):
                 grown = _smoother(grower, grown)
             best = grown if grower.is_better(grown, best) else best
             if best.losses.sum() > to_beat or deadline.has_passed:
@@ -237,7 +239,8 @@ def _refined(grower: Grower, best: Grown) -> Grown:
     rate = max(_TRIAL_RATE * best.booster.num_trees() / _AIMED_ROUNDS, 0.03)
     if "learning_rate" not in grower.given and rate <= 0.8 * _TRIAL_RATE:
         recipe = dataclasses.replace(recipe, rate=rate)
-    if not grower.given and any(item.view == "rate" for item in best.inputs):
+    has_folds = not grower.sample.has_clock and any(item.view == "rate" for item in best.inputs)
+    if has_folds and not grower.given:
         copies = _COPIED_CELLS // (grower.sample.train.size * best.booster.num_feature())
         recipe = dataclasses.replace(recipe, copies=min(max(copies, 1), _MOST_COPIES))
     if recipe == best.recipe:

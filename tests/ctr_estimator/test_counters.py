@@ -218,13 +218,15 @@ def test_a_row_sees_the_table_only_for_some_days_after_it(run, log, later, predi
     fresh, earlier, too_late, _ = scores.reshape(4, -1)
     np.testing.assert_array_equal(earlier, too_late)
     assert np.abs(fresh - earlier).mean() > 0.02
-    timeless = by_onnx(run / "export/1", log.assign(time=None))
-    assert timeless.mean() == pytest.approx(log["label"].mean(), rel=0.1)
+    last_day = log[-2 * len(later) : -len(later)]  # which validated, and so sets the level
+    timeless = by_onnx(run / "export/1", last_day.assign(time=None))
+    assert timeless.mean() == pytest.approx(last_day["label"].mean(), rel=0.05)
 
 
 @pytest.mark.parametrize("model", ["lr", "gbdt"])
-def test_a_row_with_no_table_has_the_level_of_those_with_one(model, log, fit, predict):
-    """The click rate rises, which only the table tells."""
+def test_a_row_with_no_table_has_the_level_of_those_with_one(model, fit, predict):
+    """The click rate rises, which only the table tells, since the ads stay the same."""
+    log = ad_log(changing=False)
     kept = np.random.default_rng(0).random(len(log)) < np.linspace(0.1, 1.1, len(log))
     rows = log.assign(label=log["label"] * kept)[::2]
     folder, _ = fit(rows[:-500], "--counter=site", "--refresh=1h", model=model)
