@@ -11,33 +11,53 @@ import pyarrow.compute as pc
 
 from feature_builder.batch import FIRST_VALUE, MISSING
 from feature_builder.kinds import Column
-from feature_builder.ops import Ops, Tensor, each_value, tf
+from feature_builder.ops import Coded, Ops, Tensor, each_value, tf
 from feature_builder.parsing.lists import End
 
 _SPELT_LIST = r"""(?s)^\[(['"].*['"]|[-\d., ]*)\]$"""
 
 
-def split(column: Column, entries: Tensor, ops: Ops) -> Tensor:
-    """Split the rows that have one entry alone, at the column's separator."""
-    if not column.separator:
-        return entries
+class Requested(Coded):
+    """A request's entries end to end, and then "". Their places move quicker than their text."""
+
+
+def requested(column: Column, entries: Tensor, ops: Ops) -> Requested:
+    if column.separator:
+        entries = _split(column, column.separator, entries, ops)
+    places = tf.reshape(tf.range(tf.size(entries)), tf.shape(entries))
+    return Requested(tf.concat([tf.reshape(entries, [-1]), [""]], 0), places)
+
+
+def widened(entries: Coded, width: Tensor) -> Coded:
+    return entries._replace(index=_filled_up(entries.index, width, _blank_of(entries)))
+
+
+def _blank_of(entries: Coded) -> Tensor:
+    """Return the place of "", which is a list's last value."""
+    return tf.size(entries.distinct) - 1
+
+
+def _split(column: Column, separator: str, entries: Tensor, ops: Ops) -> Tensor:
+    """Split the rows that have one entry alone."""
     filler = column.list_filler
-    entries = widened(entries, tf.maximum(tf.shape(entries)[1], 1), "")
+    entries = _filled_up(entries, tf.maximum(tf.shape(entries)[1], 1), "")
     others = entries[:, 1:]
     is_cell = ~_in_any(tf.not_equal(others, "") & tf.not_equal(others, filler))
-    pieces = ops.split(tf.where(is_cell, entries[:, 0], ""), column.name, column.separator, filler)
+    pieces = ops.split(tf.where(is_cell, entries[:, 0], ""), column.name, separator, filler)
     width = tf.maximum(tf.shape(pieces)[1], tf.shape(entries)[1])
     # A list of one entry and some gaps keeps its length.
     is_split = _in_any(tf.not_equal(pieces[:, 1:], filler))[:, tf.newaxis]
     takes_piece = is_split | (is_cell[:, tf.newaxis] & tf.equal(tf.range(width), 0))
-    return tf.where(takes_piece, widened(pieces, width, filler), widened(entries, width, filler))
+    return tf.where(
+        takes_piece, _filled_up(pieces, width, filler), _filled_up(entries, width, filler)
+    )
 
 
-def unpadded(group: Sequence[Column], lists: Sequence[Tensor], ops: Ops) -> list[Tensor]:
+def unpadded(group: Sequence[Column], lists: Sequence[Coded], ops: Ops) -> list[Coded]:
     """Blank the padding of one list, or of aligned ones. Fail if one ends before another."""
     if len(group) == 1 and not (group[0].padding.tokens or group[0].padding.fillers):
         return list(lists)
-    width = tf.reduce_max([1, *(tf.shape(entries)[1] for entries in lists)])
+    width = tf.reduce_max([1, *(tf.shape(entries.index)[1] for entries in lists)])
     marked = [_Marks(c, entries, width, ops) for c, entries in zip(group, lists, strict=True)]
     has_item = sum(tf.cast(~marks.is_blank, tf.int32) for marks in marked) > 0
     bare = []
@@ -45,30 +65,31 @@ def unpadded(group: Sequence[Column], lists: Sequence[Tensor], ops: Ops) -> list
         is_blank = marks.is_blank
         if column.padding.end:
             is_blank &= ~(marks.among(column.padding.tokens) & has_item)
-        entries = tf.where(is_blank, "", marks.entries)
+        index = tf.where(is_blank, _blank_of(marks.entries), marks.entries.index)
         if others := [f'"{other.name}"' for other in group if other is not column]:
             is_short = _in_any(marks.has_ended() & has_item) & _in_any(~marks.is_blank)
             fault = (
                 f'column "{column.name}" has fewer entries than {" or ".join(others)}, with which '
                 'it is aligned. Send "" for an unknown entry.'
             )
-            entries = ops.require(~is_short, fault, entries)
-        bare.append(entries)
+            index = ops.require(~is_short, fault, index)
+        bare.append(marks.entries._replace(index=index))
     return bare
 
 
 def refusing_spelt_lists(
-    column: Column, vocabulary: pa.StringArray | None, entries: Tensor, ops: Ops
-) -> Tensor:
+    column: Column, vocabulary: pa.StringArray | None, entries: Coded, ops: Ops
+) -> Coded:
     """A log may spell a list as "[1, 2]", which the graph would score as one unseen entry."""
     if vocabulary is not None and pc.any(pc.match_substring_regex(vocabulary, _SPELT_LIST)).as_py():
         return entries
-    is_spelt = each_value(entries[:, :1], lambda x: tf.strings.regex_full_match(x, _SPELT_LIST))
+    firsts = tf.gather(entries.distinct, entries.index[:, :1])
+    is_spelt = tf.strings.regex_full_match(firsts, _SPELT_LIST)
     fault = f'column "{column.name}" takes the entries of a list, not its text in brackets.'
-    return ops.require(~_in_any(is_spelt), fault, entries)
+    return entries._replace(index=ops.require(~_in_any(is_spelt), fault, entries.index))
 
 
-def widened(entries: Tensor, width: Tensor, filler: Tensor) -> Tensor:
+def _filled_up(entries: Tensor, width: Tensor, filler: Tensor) -> Tensor:
     """Fill up lists [B, L] at their ends. `tf.pad` would do, but ONNX pads no text."""
     lacking = [tf.shape(entries)[0], width - tf.shape(entries)[1]]
     return tf.concat([entries, tf.fill(lacking, filler)], 1)
@@ -77,11 +98,11 @@ def widened(entries: Tensor, width: Tensor, filler: Tensor) -> Tensor:
 class _Marks:
     """Which of one column's entries [B, width] are padding, as far as that column can tell."""
 
-    def __init__(self, column: Column, entries: Tensor, width: Tensor, ops: Ops) -> None:
+    def __init__(self, column: Column, entries: Coded, width: Tensor, ops: Ops) -> None:
         padding = self._padding = column.padding
         self._tokens = [*padding.tokens, *padding.fillers]
-        self._is_beyond = tf.range(width) >= tf.shape(entries)[1]
-        self.entries = widened(entries, width, "")
+        self._is_beyond = tf.range(width) >= tf.shape(entries.index)[1]
+        self.entries = widened(entries, width)
         vocabulary = pa.array(self._tokens, pa.string())
         self._ids = each_value(self.entries, lambda x: ops.look_up(x, [vocabulary]))
         self.is_blank = self.among(["", *self._tokens])

@@ -100,7 +100,7 @@ class Sequence(Categorical, frozen=True):
         alone: list[list[Column]] = [[column] for column in columns if not column.history_of]
         for group in alone + aligned_histories(columns):
             if not isinstance(raw[group[0].name], Coded):  # which comes split and bare
-                entries = [list_tensors.split(column, raw[column.name], ops) for column in group]
+                entries = [list_tensors.requested(c, raw[c.name], ops) for c in group]
                 bare = list_tensors.unpadded(group, entries, ops)
                 lists |= {column.name: own for column, own in zip(group, bare, strict=True)}
         moved: dict[str, Tensor] = {}
@@ -113,7 +113,7 @@ class Sequence(Categorical, frozen=True):
 
     def encode(self, fields: list[Field], raw: Raw, ops: Ops) -> ByField:
         """A list is only as wide as the longest of these rows needs."""
-        if not isinstance(entries := raw[self.name], Coded):
+        if isinstance(entries := raw[self.name], list_tensors.Requested):
             entries = list_tensors.refusing_spelt_lists(self, fields[0].vocabulary, entries, ops)
         ids = super().encode(fields, {self.name: entries}, ops)[self.name]
         return {self.name: fitted(ids, tf.minimum(tf.maximum(tf.shape(ids)[1], 1), self.slots))}
@@ -166,34 +166,33 @@ def _values_of(column: Column, raw: Raw) -> Tensor | None:
 
 
 def _without_gaps(column: Column, raw: Raw) -> Raw:
-    entries = raw[column.name]
-    order = tf.argsort(tf.cast(tf.equal(entries, ""), tf.int32), stable=True)
-    lists = {column.name: entries}
-    if (values := _values_of(column, raw)) is not None:
-        lists[column.name + VALUES_SUFFIX] = fitted(values, tf.shape(entries)[1])
-    return {name: tf.gather(own, order, batch_dims=1) for name, own in lists.items()}
+    order = tf.argsort(1 - _is_filled(raw[column.name]), stable=True)
+    return _in_order(column, raw, order)
 
 
 def _latest_entries(group: list[Column], raw: Raw) -> Raw:
     """Cut aligned histories alike. A place is padding only if it is empty in all of them."""
-    masks = [
-        each_value(raw[c.name], lambda x: tf.cast(tf.not_equal(x, ""), tf.int32)) for c in group
-    ]
+    masks = [_is_filled(raw[column.name]) for column in group]
     length = tf.reduce_max([1, *(tf.shape(mask)[1] for mask in masks)])
     filled = tf.minimum(sum(fitted(mask, length) for mask in masks), 1)
     is_recent = tf.cumsum(filled, axis=1, reverse=True) <= group[0].slots
     order = tf.argsort(1 - filled * tf.cast(is_recent, tf.int32), stable=True)[:, : group[0].slots]
-
-    def moved(entries: Tensor, padding: Tensor) -> Tensor:
-        return tf.gather(list_tensors.widened(entries, length, padding), order, batch_dims=1)
-
-    latest: dict[Any, Tensor | Coded] = {}
+    latest: dict[str, Tensor | Coded] = {}
     for column in group:
-        if isinstance(entries := raw[column.name], Coded):  # whose last value is ""
-            index = moved(entries.index, tf.size(entries.distinct) - 1)
-            latest[column.name] = Coded(entries.distinct, index)
-        else:
-            latest[column.name] = moved(entries, "")
-        if (values := _values_of(column, raw)) is not None:
-            latest[column.name + VALUES_SUFFIX] = moved(fitted(values, length), 0.0)
+        widened = {**raw, column.name: list_tensors.widened(raw[column.name], length)}
+        latest |= _in_order(column, widened, order)
     return latest
+
+
+def _is_filled(entries: Coded) -> Tensor:
+    return each_value(entries, lambda x: tf.cast(tf.not_equal(x, ""), tf.int32))
+
+
+def _in_order(column: Column, raw: Raw, order: Tensor) -> Raw:
+    """Return a list's entries, and any values of theirs, at these places [B, L] of each row."""
+    entries = raw[column.name]
+    moved = {column.name: entries._replace(index=tf.gather(entries.index, order, batch_dims=1))}
+    if (values := _values_of(column, raw)) is not None:
+        values = fitted(values, tf.shape(entries.index)[1])
+        moved[column.name + VALUES_SUFFIX] = tf.gather(values, order, batch_dims=1)
+    return moved

@@ -70,8 +70,8 @@ class Ops(Protocol):
     def split(self, cells: Tensor, column: str, separator: str, filler: str) -> Tensor:
         """Take text [B] to its trimmed entries [B, L], gaps among them. `filler` follows them."""
 
-    def require(self, holds: Tensor, fault: str, entries: Tensor) -> Tensor:
-        """Return text [B, L] if a condition [B] holds in every row, and otherwise fail.
+    def require(self, holds: Tensor, fault: str, index: Tensor) -> Tensor:
+        """Return int32 [B, L] if a condition [B] holds in every row, and otherwise fail.
 
         The `fault` starts with `column "`, and is no other call's.
         """

@@ -38,13 +38,16 @@ class Nodes:
         return self.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def require(self, conditions: Name, message: str, x: Name) -> Name:
-        """Return text [U] once all conditions hold, or fail with the message.
+        """Return text [U] once all conditions hold, or fail with the message."""
+        return self.op("StringConcat", x, self.each_or_fail(text([""]), conditions, message))
+
+    def each_or_fail(self, value: np.ndarray, conditions: Name, message: str) -> Name:
+        """Return the value [1] for each condition, if all hold.
 
         ONNX has no assertion. An index out of range is an error, though, and names its node.
         """
         index = self.cast(self.op("Not", conditions), np.int64)
-        nothing = self.op("Gather", text([""]), index, name=message)
-        return self.op("StringConcat", x, nothing)
+        return self.op("Gather", value, index, name=message)
 
     def _constant(self, array: np.ndarray | np.generic) -> Name:
         self.constants.append(

@@ -20,7 +20,7 @@ from feature_builder.ops import Owners, calendar_onnx, keyed_onnx, trees_onnx
 from feature_builder.ops.nodes import ML, Name, Nodes, Writer, piece, text
 from feature_builder.parsing.floats import FLOAT, tokens_by_value
 from feature_builder.parsing.lists import SPACE
-from feature_builder.parsing.spellings import REPLACEMENTS, Rule, unescaped
+from feature_builder.parsing.spellings import REPLACEMENTS, Rule, pattern_to_respell, unescaped
 
 # TensorFlow's, for `crossed_column` and FingerprintCat64.
 _CROSS_KEY, _CROSS_FACTOR = np.uint64(0xDECAFCAFFE), np.uint64(0xC6A4A7935BD1E995)
@@ -93,11 +93,11 @@ class OnnxOps:
         write = partial(split, column=column, separator=separator, filler=filler)
         return self.by_hand(write, [cells], tf.string, [None, None])
 
-    def require(self, holds: tf.Tensor, fault: str, entries: tf.Tensor) -> tf.Tensor:
+    def require(self, holds: tf.Tensor, fault: str, index: tf.Tensor) -> tf.Tensor:
         def write(nodes: Nodes, conditions: Name, x: Name) -> Name:
-            return nodes.require(conditions, fault, x)
+            return nodes.op("Add", x, nodes.each_or_fail(np.zeros(1, np.int32), conditions, fault))
 
-        return self.by_hand(write, [holds[:, tf.newaxis], entries], tf.string, [None, None])
+        return self.by_hand(write, [holds[:, tf.newaxis], index], tf.int32, [None, None])
 
     def hash_text(
         self, tokens: tf.Tensor, buckets: int, column: str, spelling: Sequence[Rule] = ()
@@ -223,11 +223,17 @@ def category_ids(
 
 
 def respelt(nodes: Nodes, tokens: Name, spelling: Sequence[Rule], known: list[str]) -> Name:
+    """Operators on text are slow, so the rules run only on the tokens that they may change."""
+    if not (pattern := pattern_to_respell(spelling)):
+        return tokens
+    found = nodes.op("NonZero", nodes.op("RegexFullMatch", tokens, pattern=pattern))
+    places = nodes.op("Squeeze", found, np.array([0]))
+    changed = nodes.op("Gather", tokens, places)
     if "float" in spelling:
-        tokens = _with_plain_floats(nodes, tokens, tokens_by_value(known))
+        changed = _with_plain_floats(nodes, changed, tokens_by_value(known))
     for rule in spelling:
-        tokens = _respelt(nodes, tokens, rule)
-    return tokens
+        changed = _respelt(nodes, changed, rule)
+    return nodes.op("ScatterElements", tokens, places, changed)
 
 
 def _with_plain_floats(nodes: Nodes, tokens: Name, known: dict[float, str]) -> Name:

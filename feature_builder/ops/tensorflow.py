@@ -13,7 +13,7 @@ from feature_builder.forest import Trees
 from feature_builder.ops import Owners, calendar_tensorflow, keyed_tensorflow, trees_tensorflow
 from feature_builder.ops.tensorflow_floats import with_plain_floats
 from feature_builder.parsing.lists import SPACE
-from feature_builder.parsing.spellings import REPLACEMENTS, Rule
+from feature_builder.parsing.spellings import REPLACEMENTS, Rule, pattern_to_respell
 
 _ESCAPED = [bytes([byte]).decode("ascii", "backslashreplace") for byte in range(256)]
 
@@ -86,12 +86,12 @@ class TensorFlowOps:
         entries = tf.sparse.to_dense(tf.SparseTensor(places, trimmed, shape), filler)
         return tf.ensure_shape(entries, [None, None])
 
-    def require(self, holds: tf.Tensor, fault: str, entries: tf.Tensor) -> tf.Tensor:
+    def require(self, holds: tf.Tensor, fault: str, index: tf.Tensor) -> tf.Tensor:
         row = tf.strings.reduce_join(tf.as_string(tf.where(~holds)[:1, 0] + 1))
         message = tf.strings.join(["row ", row, f": {fault}"])
         refusal = tf.raw_ops.Assert(condition=tf.reduce_all(holds), data=[message])
         with tf.control_dependencies([refusal]):
-            return tf.identity(entries)
+            return tf.identity(index)
 
     def hash_text(
         self, tokens: tf.Tensor, buckets: int, column: str, spelling: Sequence[Rule] = ()
@@ -123,11 +123,10 @@ def _passed(edges: np.ndarray, values: tf.Tensor) -> tf.Tensor:
 
 def respelt(tokens: tf.Tensor, rules: Sequence[Rule]) -> tf.Tensor:
     """As `spellings.respelt`, on tokens [U]."""
-    if "float" in rules:
-        tokens = with_plain_floats(tokens)
-    for rule in rules:
-        for pattern, replacement in REPLACEMENTS[rule]:
-            tokens = tf.strings.regex_replace(tokens, pattern, replacement, replace_global=False)
+    if pattern := pattern_to_respell(rules):
+        places = tf.where(tf.strings.regex_full_match(tokens, pattern))
+        changed = _replaced(tf.gather_nd(tokens, places), rules)
+        tokens = tf.tensor_scatter_nd_update(tokens, places, changed)
     if "bytes" not in rules:
         return tokens
     lengths = tf.strings.length(tokens)
@@ -136,6 +135,15 @@ def respelt(tokens: tf.Tensor, rules: Sequence[Rule]) -> tf.Tensor:
     pieces = tf.gather(_ESCAPED, tf.cast(codes, tf.int32))
     joined = tf.strings.unsorted_segment_join(pieces, owners, tf.size(tokens))
     return tf.ensure_shape(joined, [None])
+
+
+def _replaced(tokens: tf.Tensor, rules: Sequence[Rule]) -> tf.Tensor:
+    if "float" in rules:
+        tokens = with_plain_floats(tokens)
+    for rule in rules:
+        for pattern, replacement in REPLACEMENTS[rule]:
+            tokens = tf.strings.regex_replace(tokens, pattern, replacement, replace_global=False)
+    return tokens
 
 
 def fingerprint(tokens: tf.Tensor) -> tf.Tensor:

@@ -108,6 +108,12 @@ def respelt(tokens: pa.StringArray, rules: Sequence[Rule]) -> pa.StringArray:
     return tokens
 
 
+def pattern_to_respell(rules: Sequence[Rule]) -> str:
+    """Match the tokens that a replacement or `plain_token` may change, which are usually none."""
+    patterns = [pattern for rule in rules for pattern, _ in REPLACEMENTS[rule]]
+    return "|".join(f"(?:{each})" for each in [FLOAT] * ("float" in rules) + patterns)
+
+
 def _with_plain_floats(tokens: pa.StringArray) -> pa.StringArray:
     is_float = pc.match_substring_regex(tokens, FLOAT)
     numbers = tokens.filter(is_float).cast(pa.float64()).to_pylist()
