@@ -48,7 +48,8 @@ def refresh(
         result = once()
         report(call, result, lambda: _show(call.console, result), refusal_of_rows)
         return
-    started, result = time.monotonic(), once()  # a wrong path or run ends it at once
+    result = once()  # a wrong path or run ends it at once
+    started = time.monotonic()  # the first look catches up, and so is no guide to the later ones
     while True:
         if result["published"] or result["refused"]:
             _report_and_go_on(call, result)

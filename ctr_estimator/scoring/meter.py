@@ -19,6 +19,7 @@ class Meter:
     def __init__(self, click_rate: float, threads: int) -> None:
         self._entropy, self._prior = entropy(click_rate), logit_of(click_rate)
         self._threads = threads
+        self._by_bin = np.zeros((2, BINS))  # kept, since fresh pages cost more than a small epoch
 
     def over(self, batches: Iterable[EncodedBatch]) -> dict[str, Any]:
         with self.measuring() as values:
@@ -30,13 +31,13 @@ class Meter:
     def measuring(self) -> Iterator[dict[str, Any]]:
         """`add` rows within the block. What it yields is filled in at its end."""
         values, self._is_grouped = dict[str, Any](), False
-        self._sums, self._by_bin = np.zeros(5), np.zeros((2, BINS))
+        self._sums = np.zeros(5)
+        self._by_bin.fill(0)
         with ScoredGroups(self._threads) as self._groups:
             yield values
             with np.errstate(invalid="ignore"):  # an undefined metric is NaN
                 values |= self._means() | self._ranking()
             values |= self._groups.rank(self._entropy) if self._is_grouped else {}
-        del self._by_bin
 
     def add(self, rows: EncodedBatch) -> None:
         labels, logits, weights = (rows[n].astype(float) for n in ("labels", "logit", "weights"))
