@@ -162,7 +162,7 @@ _FEW_FIELDS = 16
 _DEEPFM = ModelSpec(
     model_fn="model_fn.deepfm:model_fn",
     # A network overfits within an epoch or two, so it is validated more often.
-    defaults={"l2": 8.0, "learning_rate": 0.35, "validations_per_epoch": 4},
+    defaults={"l2": 8.0, "learning_rate": 0.35, "dense_rate": 0.004, "validations_per_epoch": 4},
     sized_defaults=lambda layout, rows: {
         "factor_dim": 32 if layout.field_count <= _FEW_FIELDS else 16
     },

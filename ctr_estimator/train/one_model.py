@@ -4,7 +4,6 @@ It is the run's only model, or else the `member` of that name. Both steps resume
 """
 
 import functools
-import math
 
 import tensorflow as tf
 
@@ -116,21 +115,12 @@ def _searched(
             epochs=config.epochs,
             has_kernel=has_kernel(config),
             deadline=deadline,
-            rival=_best_of_other_members(run, member),
             scratch=scratch if keeps_trial else None,
         )
         state.settings, state.trials = found.model.settings, found.trials
         if found.trained:
             Recorder(run, console, member).adopt(found.trained)
     return found.model
-
-
-def _best_of_other_members(run: RunDir, member: str) -> float:
-    """Return the least shortfall so far among the members of the same blend."""
-    config, label = run.state.config, member.rpartition("/")[0]
-    members = run.state.members.items() if config.spec.is_blend else ()
-    curves = [own.progress for name, own in members if name.rpartition("/")[0] == label]
-    return min((x for curve in curves for x in curve.shortfalls(config.metric)), default=math.inf)
 
 
 def resume(

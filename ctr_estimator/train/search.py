@@ -70,15 +70,13 @@ def search_settings(
     epochs: int,
     has_kernel: bool,
     deadline: Deadline = NO_DEADLINE,
-    rival: float = math.inf,
     scratch: Path | None = None,
 ) -> Found:
     """Run the trials. On a large log they use a sample.
 
     The `fixed` settings are left alone. A model that `has_kernel` is charged the kernel's cost,
-    whether or not that is built, so that every machine tries the same settings. A `rival` is the
-    shortfall of the best member so far, if this is one of several. Given a `scratch` folder,
-    trials on the whole log are recorded there.
+    whether or not that is built, so that every machine tries the same settings. Given a `scratch`
+    folder, trials on the whole log are recorded there.
     """
     alternatives = [each for each in model.spec.alternatives if fixed.isdisjoint(each)]
     scales = [scale for scale in model.spec.search if scale.key not in fixed]
@@ -106,7 +104,7 @@ def search_settings(
             scratch if parts == 1 else None,
             advance,
         )
-        search = searcher.search(alternatives, scales, rival)
+        search = searcher.search(alternatives, scales)
     model = model.with_settings(**search.changes)
     searched = dict.fromkeys(key for tried in search.results for key in tried.changes)
     chosen = _shown({key: getattr(model.settings, key) for key in searched}) or "the defaults"
@@ -141,7 +139,7 @@ class _Searcher:
         self._runner = SideBySide(self._trial, _trials_at_once(model, self._is_network))
 
     def search(
-        self, alternatives: Sequence[Mapping[str, float]], scales: Sequence[Scale], rival: float
+        self, alternatives: Sequence[Mapping[str, float]], scales: Sequence[Scale]
     ) -> Search[_Tried]:
         search = self._search
         with ExitStack() as stack:
@@ -153,7 +151,7 @@ class _Searcher:
                 if not search.attempt(changes, alternatives[place + 1 :]) and self._is_far_behind():
                     break
             for scale in scales:
-                if not (scale.key in _MAIN or scale is scales[0] or self._is_worth_more(rival)):
+                if not (scale.key in _MAIN or scale is scales[0] or self._is_worth_more()):
                     break
                 start = getattr(self.model.with_settings(**search.changes).settings, scale.key)
                 search.climb(scale.key, *scale.directions(start))
@@ -216,25 +214,19 @@ class _Searcher:
 
     def _is_last(self, new: _Tried, best: _Tried) -> bool:
         """After a narrow gain that cost more, the next step would gain less and cost more still."""
-        return (
-            not self._is_better(new, best, _NARROW_GAIN) and new.work > _MUCH_COSTLIER * best.work
-        )
+        narrow = _LARGE_GAIN if self._is_network else _NARROW_GAIN  # its trials are never pruned
+        return not self._is_better(new, best, narrow) and new.work > _MUCH_COSTLIER * best.work
 
     def _is_far_behind(self) -> bool:
         """Tell it of the latest trial."""
         results = self._search.results
         return bool(results) and self._is_better(self._search.best, results[-1], _LARGE_GAIN)
 
-    def _is_worth_more(self, rival: float) -> bool:
-        """Where the penalties have gained little, the other settings gain less still.
-
-        A network is the exception, so it goes on unless it will be a lesser member of a blend.
-        """
+    def _is_worth_more(self) -> bool:
+        """Where the penalties have gained little, the other settings gain less still."""
         if sum(tried.work for tried in self._search.results) < _LITTLE_WORK:
             return True
-        first, best = self._search.results[0], self._search.best
-        is_leading = self._is_network and self._to_beat(best) < rival * (1 - _LARGE_GAIN)
-        return is_leading or self._is_better(best, first, _LARGE_GAIN)
+        return self._is_better(self._search.best, self._search.results[0], _LARGE_GAIN)
 
 
 def _trials_at_once(model: Model, is_network: bool) -> int:
