@@ -218,8 +218,10 @@ BUILT_IN = {
     ),
     "gbdt_ffm": replace(
         _FFM,
-        defaults={"factor_dim": 4, "l2": 1.5, "leaf_l2_ratio": 10.0},
-        search=(_LEAF_L2, *_FFM.search),
+        # Its penalties start a step lighter than FFM's, where the search ends on most logs.
+        defaults={"factor_dim": 4, "l2": 0.6, "leaf_l2_ratio": 10.0},
+        alternatives=({"l2_power": 0.5, "l2": 0.16}, {"l2_power": 1.0, "l2": 0.06}),
+        search=(_FFM.search[0], _LEAF_L2, *_FFM.search[1:]),
         trees=True,
         # FFM's work grows as the square of its fields.
         leaf_trees=LeafTrees(leaves=24, rate=0.3, rounds=6, most_trees=30),
