@@ -98,6 +98,20 @@ def test_a_lower_rate_or_a_heavier_penalty_may_trail_at_first(changes, is_slower
     assert starts_slower(Settings(**leader | changes), Settings(**leader)) is is_slower
 
 
+def searched(model, prepared):
+    given = make_config({}).given_settings()
+    settings = default_settings(model, given, prepared.schema.layout(), prepared.train.rows)
+    return search.search_settings(
+        Model(model, prepared.schema, settings),
+        prepared,
+        Console(),
+        fixed=set(given),
+        metric="ne",
+        epochs=40,
+        has_kernel=model == "fm",
+    )
+
+
 @pytest.mark.parametrize(("model", "prunes"), [("fm", True), ("fwfm", False)])
 def test_only_a_model_without_a_network_prunes_trials(prepared, monkeypatch, model, prunes):
     verdicts = []
@@ -107,18 +121,18 @@ def test_only_a_model_without_a_network_prunes_trials(prepared, monkeypatch, mod
         return curve(0.8)
 
     monkeypatch.setattr(search.Trials, "learning_curve", learning_curve)
-    given = make_config({}).given_settings()
-    settings = default_settings(model, given, prepared.schema.layout(), prepared.train.rows)
-    search.search_settings(
-        Model(model, prepared.schema, settings),
-        prepared,
-        Console(),
-        fixed=set(given),
-        metric="ne",
-        epochs=40,
-        has_kernel=model == "fm",
-    )
+    searched(model, prepared)
     assert set(verdicts[1:]) == {prunes}
+
+
+@pytest.mark.parametrize(("gain", "l2"), [(0.002, 20), (0.01, 125)])
+def test_a_network_goes_on_to_slower_trials_only_for_a_large_gain(prepared, monkeypatch, gain, l2):
+    def learning_curve(self, candidate, prune, recorder):
+        steps = round(math.log(candidate.settings.l2 / 8, 2.5))  # each doubles the epochs
+        return curve(*[0.8 * (1 - gain) ** steps] * 2 ** max(steps, 0))
+
+    monkeypatch.setattr(search.Trials, "learning_curve", learning_curve)
+    assert searched("deepfm", prepared).model.settings.l2 == pytest.approx(l2)
 
 
 def test_a_climb_keeps_its_last_step_and_goes_no_further():
