@@ -94,6 +94,8 @@ class ModelSpec:
         return pkgutil.resolve_name(self.model_fn)
 
 
+_L2 = Scale("l2", by=1 / 2.5)
+_FACTOR_DIM = Scale("factor_dim", by=2, steps=2, only_up=True)
 _LINEAR_L2 = Scale("linear_l2", by=3)
 _LEAF_L2 = Scale("leaf_l2_ratio", by=8)
 _RATE = Scale("learning_rate", by=2, steps=2)
@@ -110,7 +112,7 @@ _FM = ModelSpec(
     defaults={"factor_dim": 16, "l2": 3.0},
     # The default is the same L2 on every vector. These let it grow with the id's count.
     alternatives=({"l2_power": 0.5, "l2": 0.4}, {"l2_power": 1.0, "l2": 0.15}),
-    search=(Scale("l2", by=1 / 2.5), _LINEAR_L2, _RATE),
+    search=(_L2, _LINEAR_L2, _RATE),
     kernel="fm",
     embedding_width=lambda layout, settings: settings.factor_dim,
     pair_term="model_fn.fm:pair_term",
@@ -119,7 +121,7 @@ _FFM = ModelSpec(
     model_fn="model_fn.ffm:model_fn",
     defaults={"factor_dim": 4, "l2": 1.5, "learning_rate": 0.2},
     alternatives=_FM.alternatives,
-    search=(Scale("l2", by=1 / 2.5), _LINEAR_L2, Scale("factor_dim", 2, 2, only_up=True), _RATE),
+    search=(_L2, _LINEAR_L2, _FACTOR_DIM, _RATE),
     kernel="ffm",
     embedding_width=lambda layout, settings: settings.factor_dim * layout.field_count,
     pair_term="model_fn.ffm:pair_term",
@@ -221,7 +223,7 @@ BUILT_IN = {
         # Its penalties start a step lighter than FFM's, where the search ends on most logs.
         defaults={"factor_dim": 4, "l2": 0.6, "leaf_l2_ratio": 10.0},
         alternatives=({"l2_power": 0.5, "l2": 0.16}, {"l2_power": 1.0, "l2": 0.06}),
-        search=(_FFM.search[0], _LEAF_L2, *_FFM.search[1:]),
+        search=(_L2, _LEAF_L2, _LINEAR_L2, _FACTOR_DIM, _RATE),
         trees=True,
         # FFM's work grows as the square of its fields.
         leaf_trees=LeafTrees(leaves=24, rate=0.3, rounds=6, most_trees=30),

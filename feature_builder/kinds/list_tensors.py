@@ -22,8 +22,7 @@ class Requested(Coded):
 
 
 def requested(column: Column, entries: Tensor, ops: Ops) -> Requested:
-    if column.separator:
-        entries = _split(column, column.separator, entries, ops)
+    entries = _split(column, entries, ops)
     places = tf.reshape(tf.range(tf.size(entries)), tf.shape(entries))
     return Requested(tf.concat([tf.reshape(entries, [-1]), [""]], 0), places)
 
@@ -37,13 +36,15 @@ def _blank_of(entries: Coded) -> Tensor:
     return tf.size(entries.distinct) - 1
 
 
-def _split(column: Column, separator: str, entries: Tensor, ops: Ops) -> Tensor:
-    """Split the rows that have one entry alone."""
+def _split(column: Column, entries: Tensor, ops: Ops) -> Tensor:
+    """Split the rows that have one entry alone, at the column's separator."""
+    if not column.separator:
+        return entries
     filler = column.list_filler
     entries = _filled_up(entries, tf.maximum(tf.shape(entries)[1], 1), "")
     others = entries[:, 1:]
     is_cell = ~_in_any(tf.not_equal(others, "") & tf.not_equal(others, filler))
-    pieces = ops.split(tf.where(is_cell, entries[:, 0], ""), column.name, separator, filler)
+    pieces = ops.split(tf.where(is_cell, entries[:, 0], ""), column.name, column.separator, filler)
     width = tf.maximum(tf.shape(pieces)[1], tf.shape(entries)[1])
     # A list of one entry and some gaps keeps its length.
     is_split = _in_any(tf.not_equal(pieces[:, 1:], filler))[:, tf.newaxis]

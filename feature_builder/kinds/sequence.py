@@ -166,8 +166,9 @@ def _values_of(column: Column, raw: Raw) -> Tensor | None:
 
 
 def _without_gaps(column: Column, raw: Raw) -> Raw:
-    order = tf.argsort(1 - _is_filled(raw[column.name]), stable=True)
-    return _in_order(column, raw, order)
+    entries = raw[column.name]
+    order = tf.argsort(1 - _is_filled(entries), stable=True)
+    return _in_order(column, entries, _values_of(column, raw), order)
 
 
 def _latest_entries(group: list[Column], raw: Raw) -> Raw:
@@ -179,8 +180,8 @@ def _latest_entries(group: list[Column], raw: Raw) -> Raw:
     order = tf.argsort(1 - filled * tf.cast(is_recent, tf.int32), stable=True)[:, : group[0].slots]
     latest: dict[str, Tensor | Coded] = {}
     for column in group:
-        widened = {**raw, column.name: list_tensors.widened(raw[column.name], length)}
-        latest |= _in_order(column, widened, order)
+        entries = list_tensors.widened(raw[column.name], length)
+        latest |= _in_order(column, entries, _values_of(column, raw), order)
     return latest
 
 
@@ -188,11 +189,10 @@ def _is_filled(entries: Coded) -> Tensor:
     return each_value(entries, lambda x: tf.cast(tf.not_equal(x, ""), tf.int32))
 
 
-def _in_order(column: Column, raw: Raw, order: Tensor) -> Raw:
+def _in_order(column: Column, entries: Coded, values: Tensor | None, order: Tensor) -> Raw:
     """Return a list's entries, and any values of theirs, at these places [B, L] of each row."""
-    entries = raw[column.name]
     moved = {column.name: entries._replace(index=tf.gather(entries.index, order, batch_dims=1))}
-    if (values := _values_of(column, raw)) is not None:
+    if values is not None:
         values = fitted(values, tf.shape(entries.index)[1])
         moved[column.name + VALUES_SUFFIX] = tf.gather(values, order, batch_dims=1)
     return moved

@@ -110,8 +110,9 @@ def respelt(tokens: pa.StringArray, rules: Sequence[Rule]) -> pa.StringArray:
 
 def pattern_to_respell(rules: Sequence[Rule]) -> str:
     """Match the tokens that a replacement or `plain_token` may change, which are usually none."""
-    patterns = [pattern for rule in rules for pattern, _ in REPLACEMENTS[rule]]
-    return "|".join(f"(?:{each})" for each in [FLOAT] * ("float" in rules) + patterns)
+    patterns = [FLOAT] if "float" in rules else []
+    patterns += [pattern for rule in rules for pattern, _ in REPLACEMENTS[rule]]
+    return "|".join(f"(?:{each})" for each in patterns)
 
 
 def _with_plain_floats(tokens: pa.StringArray) -> pa.StringArray:
